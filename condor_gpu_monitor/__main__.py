@@ -1,0 +1,5 @@
+import sys
+
+from condor_gpu_monitor.cli.main import main
+
+sys.exit(main())

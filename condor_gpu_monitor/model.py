@@ -1,0 +1,202 @@
+"""The values that pass between the parts, and the table of metrics.
+
+They are named tuples because the worker pickles them each poll and `dataclasses` is a heavy import.
+Times are seconds on `clock.now()`, unless a name says `wall`. Memory is in MiB.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+MIB = 1024 * 1024
+
+# A device under this utilization is idle.
+IDLE_BELOW = 0.05
+# No board draws this much.
+MOST_WATTS = 10000
+
+
+class Metric(NamedTuple):
+    unit: str
+    description: str
+
+
+METRICS: dict[str, Metric] = {
+    "utilization": Metric("ratio", "Part of the time in which any kernel ran"),
+    "memory_activity": Metric("ratio", "Part of the time in which memory was read or written"),
+    "graphics_activity": Metric("ratio", "Part of the time in which any engine was active"),
+    "sm_activity": Metric("ratio", "Part of the multiprocessors that were busy"),
+    "sm_occupancy": Metric("ratio", "Resident warps over the most that fit"),
+    "tensor_activity": Metric("ratio", "Activity of any tensor pipe"),
+    "bandwidth": Metric("ratio", "Part of the memory bandwidth in use"),
+    "integer_activity": Metric("ratio", "Activity of the integer pipe"),
+    "dfma_activity": Metric("ratio", "Activity of the DFMA tensor pipe"),
+    "hmma_activity": Metric("ratio", "Activity of the HMMA tensor pipe"),
+    "imma_activity": Metric("ratio", "Activity of the IMMA tensor pipe"),
+    "fp64_activity": Metric("ratio", "Activity of the FP64 pipe"),
+    "fp32_activity": Metric("ratio", "Activity of the FP32 pipe"),
+    "fp16_activity": Metric("ratio", "Activity of the FP16 pipe"),
+    "pcie_tx": Metric("bytes/s", "Data sent over PCIe"),
+    "pcie_rx": Metric("bytes/s", "Data received over PCIe"),
+    "nvlink_tx": Metric("bytes/s", "Data sent over NVLink"),
+    "nvlink_rx": Metric("bytes/s", "Data received over NVLink"),
+    "memory_used": Metric("MiB", "Memory in use, without the driver's reserve"),
+    "memory_free": Metric("MiB", "Memory that can still be allocated"),
+    "memory_reserved": Metric("MiB", "Memory that the driver keeps for itself"),
+    "memory_total": Metric("MiB", "All memory, the reserve included"),
+    "power": Metric("W", "Power that the board draws"),
+    "energy": Metric("J", "The board's energy counter, which restarts with the driver"),
+    "temperature": Metric("C", "Temperature of the chip"),
+    "sm_clock": Metric("MHz", "Clock of the multiprocessors"),
+    "ecc_uncorrected": Metric("count", "Uncorrected ECC errors since the driver loaded"),
+}
+
+# The profiling counters that each job gets, with their job attributes.
+JOB_COUNTERS = {
+    "sm_activity": "GPUsSMAverageUsage",
+    "sm_occupancy": "GPUsOccupancyAverageUsage",
+    "tensor_activity": "GPUsTensorAverageUsage",
+    "bandwidth": "GPUsBandwidthAverageUsage",
+}
+
+# A device's health.
+OK = "ok"
+LOST = "lost"
+HUNG = "hung"
+FAILING = "failing"
+NO_DRIVER = "no-driver"
+PAUSED = "paused"
+
+
+class Span(NamedTuple):
+    """A metric's mean over a stretch of time."""
+
+    start: float
+    end: float
+    value: float
+
+
+class Device(NamedTuple):
+    """What stays the same about a GPU or a slice of one."""
+
+    id: str  # the UUID, or another name that outlasts a restart
+    model: str
+    vendor: str  # "nvidia", "amd" or "intel"
+    number: int | None = None  # the vendor's index; a slice has its parent's
+    minor: int | None = None
+    pci_address: str | None = None  # as sysfs spells it: 0000:3b:00.0
+    driver_version: str | None = None
+    memory_total: float | None = None
+    share: float = 1.0  # a slice's part of its parent's compute
+    parent_id: str | None = None
+    profile: str | None = None  # a slice's kind: 3g.40gb
+    instance_id: int | None = None  # a MIG slice's GPU instance
+    partitioned: bool = False  # jobs get its slices, never the device itself
+    aliases: tuple[str, ...] = ()  # HTCondor ids that name it, beside `id` and its short form
+
+
+class GpuProcess(NamedTuple):
+    pid: int
+    memory: float | None
+    # Its weight in the device's busy time since the last reading. None where the driver can't say.
+    busy: float | None = None
+    # An MPS client, whose work the driver charges to the MPS server.
+    mps_client: bool = False
+
+
+class Reading(NamedTuple):
+    """One poll of one device. What was not measured is absent."""
+
+    device_id: str
+    time: float
+    # By metric, the time since the last reading, in order and never overlapping an earlier span.
+    # Jobs are charged from "utilization", "power" (a slice gives its board's) and JOB_COUNTERS.
+    spans: Mapping[str, tuple[Span, ...]] = {}
+    gauges: Mapping[str, float] = {}
+    processes: tuple[GpuProcess, ...] | None = None  # None where they can't be listed
+    source: str = ""  # where utilization comes from: "nvml", "gpm", "dcgm", "amdgpu", "drm"
+    # By metric, a code from docs/attributes.md for why it is missing or doubtful.
+    reasons: Mapping[str, str] = {}
+    health: str = OK
+    error: str | None = None  # the cause, in words, of a health other than OK
+    xids: tuple[int, ...] = ()
+    new_ecc_errors: int = 0
+
+
+class Expectation(NamedTuple):
+    """A device has no news while its memory is unchanged and its busy time keeps to this."""
+
+    utilization: float
+    slack_seconds: float
+
+
+class ProcessId(NamedTuple):
+    """A pid is reused, so a process is its pid and the time it started."""
+
+    pid: int
+    started: float
+
+
+class Job(NamedTuple):
+    global_job_id: str
+    job_id: str
+    owner: str
+    slot: str
+    backfill: bool = False
+
+
+class Origin(NamedTuple):
+    """What is known of a process on a GPU. Of one that can't be traced, nothing is."""
+
+    run: str | None = None  # the run that parentage, session or cgroup ties it to
+    started: float | None = None
+    uid: int | None = None
+    container: str | None = None
+    name: str | None = None
+
+    @property
+    def mps_server(self) -> bool:
+        return self.name is not None and self.name.startswith("nvidia-cuda-mps")
+
+
+class Claim(NamedTuple):
+    """What tells a run's processes from others'."""
+
+    run: str
+    start: float
+    uid: int | None = None
+    container: str | None = None
+
+
+class DeviceUsage(NamedTuple):
+    condor_id: str
+    device: Device | None
+    share: float
+    average: float | None
+    memory: float | None
+    counters: Mapping[str, float]
+    energy: float | None
+    source: str
+    main_reason: str | None  # for the average or the peak
+    reasons: tuple[str, ...]
+    xids: tuple[int, ...]
+    ecc_errors: int
+
+
+class Usage(NamedTuple):
+    """A run's figures. docs/attributes.md defines them."""
+
+    start: float
+    seconds: float
+    final: bool
+    average: float | None
+    memory: float | None
+    recent: float | None
+    counters: Mapping[str, float | None]
+    energy: float | None
+    idle_seconds: float | None
+    coverage: float
+    idle_since: float | None
+    reason: str | None
+    devices: tuple[DeviceUsage, ...]
