@@ -1,0 +1,134 @@
+"""Debian root folders with HTCondor in them, and overlay layers that add our wheel."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.cache import CACHE, CHECKOUT, cached, digest
+
+MIRROR = os.environ.get("DEBIAN_MIRROR", "http://deb.debian.org/debian")
+PACKAGES = "condor python3-venv procps iproute2"
+VENV = "/opt/condor_gpu_monitor"
+USERS = {"user1": 2001, "user2": 2002}
+PATH = f"{VENV}/bin:/sim/bin:/usr/local/bin:/usr/sbin:/usr/bin"
+
+
+def _run(*command, **options):
+    done = subprocess.run(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+    if done.returncode:
+        raise RuntimeError(f"{shlex.join(map(str, command))} failed:\n{done.stdout[-4000:]}")
+    return done.stdout
+
+
+def _run_inside(root, script, before=":"):
+    """Run `script` in `root`, with mounts that end with it."""
+    mounts = f"{before} && mount -t proc proc {root}/proc && mount --rbind /dev {root}/dev"
+    command = f"{mounts} && chroot {root} sh -ec {shlex.quote(script)}"
+    return _run(
+        "unshare",
+        "-mpf",
+        "sh",
+        "-c",
+        command,
+        env={"PATH": PATH + ":/sbin:/bin", "DEBIAN_FRONTEND": "noninteractive"},
+    )
+
+
+def debian(suite):
+    def build(root):
+        print(f"Building Debian {suite} with HTCondor in {CACHE}", file=sys.stderr)
+        # Older debootstraps have no script for newer suites.
+        _run(
+            "unshare",
+            "-m",
+            "debootstrap",
+            "--variant=minbase",
+            suite,
+            root,
+            MIRROR,
+            "/usr/share/debootstrap/scripts/sid",
+        )
+        (root / "usr/sbin/policy-rc.d").write_text("#!/bin/sh\nexit 101\n")
+        (root / "usr/sbin/policy-rc.d").chmod(0o755)
+        users = "".join(f"useradd -m -u {uid} {name}; " for name, uid in USERS.items())
+        _run_inside(root, f"apt-get install -y --no-install-recommends {PACKAGES}; apt-get clean; {users}")
+
+    return cached(f"debian-{suite}", build)
+
+
+def layer(name, below, script, files=()):
+    """An overlay layer with what `script` changes in the layers `below`. It finds `files` in /mnt."""
+
+    def build(upper):
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            for folder in "root", "work", "files":
+                Path(scratch, folder).mkdir()
+            for file in files() if callable(files) else files:
+                shutil.copy(file, Path(scratch, "files"))
+            options = f"lowerdir={':'.join(map(str, below))},upperdir={upper},workdir={scratch}/work"
+            mounts = f"mount -t overlay overlay -o {options} {scratch}/root"
+            _run_inside(
+                f"{scratch}/root", script, f"{mounts} && mount --bind {scratch}/files {scratch}/root/mnt"
+            )
+
+    return cached(name, build)
+
+
+def _package_files():
+    files = (*CHECKOUT.glob("condor_gpu_monitor/**/*"), *CHECKOUT.glob("config.d/*"), CHECKOUT / "setup.cfg")
+    return [file for file in files if file.is_file() and "__pycache__" not in file.parts]
+
+
+def wheel():
+    """Our wheel, built from the checkout as it is now."""
+
+    def build(folder):
+        with tempfile.TemporaryDirectory() as copy:
+            for name in "setup.cfg", "pyproject.toml", "README.md", "LICENSE":
+                shutil.copy(CHECKOUT / name, copy)
+            for name in "condor_gpu_monitor", "config.d":
+                ignored = shutil.ignore_patterns("__pycache__")
+                shutil.copytree(CHECKOUT / name, Path(copy, name), symlinks=True, ignore=ignored)
+            _run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, copy)
+
+    for stale in CACHE.glob("wheel-*"):
+        if stale.stat().st_mtime < time.time() - 86400:
+            shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+    return next(cached(f"wheel-{digest(_package_files())}", build).glob("*.whl"))
+
+
+def installed(suite):
+    """The layers, topmost first, of a machine on which an admin has installed our wheel."""
+    root, ours = debian(suite), wheel()
+    version = next(root.glob("usr/bin/python3.*[0-9]")).name.removeprefix("python")
+    requirements = digest([CHECKOUT / "setup.cfg"])
+
+    def download(folder):
+        target = ["--only-binary", ":all:", "--python-version", version]
+        _run(sys.executable, "-m", "pip", "download", *target, "--dest", folder, ours)
+
+    def dependency_wheels():
+        return cached(f"downloads-{version}-{requirements}", download).glob("*.whl")
+
+    install = f"{VENV}/bin/pip install --no-index --find-links /mnt"
+    script = f"python3 -m venv --system-site-packages {VENV}; {install} condor_gpu_monitor; "
+    script += f"{VENV}/bin/pip uninstall -y condor_gpu_monitor"
+    below = [layer(f"dependencies-{suite}-{requirements}", [root], script, dependency_wheels), root]
+    return [layer(f"{ours.parent.name}-{suite}", below, f"{install} condor_gpu_monitor", [ours]), *below]
+
+
+def with_docker(suite):
+    *ours, root = installed(suite)
+    install = "apt-get install -y --no-install-recommends docker.io docker-cli; usermod -aG docker condor"
+    return [*ours, layer(f"docker-{suite}", [root], install), root]
+
+
+if __name__ == "__main__":
+    # Built ahead, so that no test's timing suffers from it.
+    for name in "trixie", "forky":
+        with_docker(name)
