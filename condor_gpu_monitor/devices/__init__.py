@@ -1,0 +1,1 @@
+"""GPU sources: each `source_*.py` module reads one family of devices. See `protocol`."""

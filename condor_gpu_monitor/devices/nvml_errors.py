@@ -1,0 +1,95 @@
+"""NVML's errors, sorted into those that cost one figure and those that cost the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from condor_gpu_monitor.devices.protocol import DeviceError
+from condor_gpu_monitor.model import FAILING, LOST, NO_DRIVER
+
+NOT_FOUND = 6
+_NO_PERMISSION = 4
+_INSUFFICIENT_SIZE = 7
+# A stale MIG handle or an empty buffer gives this too, so the call is made again.
+_INVALID_ARGUMENT = 2
+_UNSUPPORTED = {3, 13, 25}
+
+# A client that met one of these must start again, in a process that loads the library afresh.
+_DRIVER_FAULTS = {
+    1: "the NVIDIA driver was reloaded",
+    9: "the NVIDIA driver is not loaded",
+    18: "the NVIDIA driver and its library differ in version",
+}
+_DEVICE_FAULTS = {
+    15: (LOST, "the GPU is lost: it has fallen off the bus"),
+    16: (FAILING, "the GPU needs a reset"),
+    28: (LOST, "the GPU is lost: the driver no longer finds it"),
+}
+
+
+def device_error(error: Any) -> DeviceError:
+    code = error.value
+    if code in _DRIVER_FAULTS:
+        return DeviceError(f"{_DRIVER_FAULTS[code]} (NVML error {code})", NO_DRIVER, needs_new_process=True)
+    health, cause = _DEVICE_FAULTS.get(code, (FAILING, f"the driver answers: {error}"))
+    return DeviceError(f"{cause} (NVML error {code})", health)
+
+
+class Missing(Exception):
+    """One figure can't be had. `reason` is its code."""
+
+    def __init__(self, reason: str, code: int) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.code = code
+
+
+class Calls:
+    """One device's calls. A call that the driver doesn't support is not made again."""
+
+    def __init__(self) -> None:
+        self._unsupported: dict[tuple[str, int], int] = {}
+        self.answered = False
+
+    def need(self, name: str, *arguments: Any) -> Any:
+        """The result of pynvml's function `name`, or Missing, or DeviceError."""
+        # With another number of arguments, a function may be another version of the call.
+        form = name, len(arguments)
+        if form in self._unsupported:
+            raise Missing("no-counters", self._unsupported[form])
+        function: Callable[..., Any] | None = getattr(pynvml, name, None)
+        if function is None:
+            raise Missing("no-counters", 13)
+        try:
+            try:
+                result = function(*arguments)
+            except pynvml.NVMLError as error:
+                # A list can outgrow its buffer between pynvml's two calls.
+                if error.value != _INSUFFICIENT_SIZE:
+                    raise
+                result = function(*arguments)
+        except pynvml.NVMLError as error:
+            code = error.value
+            if code in _DRIVER_FAULTS or code in _DEVICE_FAULTS:
+                raise device_error(error) from None
+            if code in _UNSUPPORTED:
+                self._unsupported[form] = code
+            if code in _UNSUPPORTED or code == _INVALID_ARGUMENT:
+                raise Missing("no-counters", code) from None
+            raise Missing("no-permission" if code == _NO_PERMISSION else FAILING, code) from None
+        self.answered = True
+        return result
+
+    def maybe(self, name: str, *arguments: Any) -> Any:
+        """The same, with None for Missing."""
+        try:
+            return self.need(name, *arguments)
+        except Missing:
+            return None
+
+    def forget(self) -> None:
+        """Try every call again: what a device supports changes with its MIG mode."""
+        self._unsupported.clear()
