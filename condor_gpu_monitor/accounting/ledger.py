@@ -1,0 +1,153 @@
+"""Charges each reading to the runs that hold its device."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+
+from condor_gpu_monitor.accounting.holding import Holding
+from condor_gpu_monitor.accounting.memory import Company, charge_memory, unlisted_memory
+from condor_gpu_monitor.accounting.ownership import Part, busy_part, sort_processes
+from condor_gpu_monitor.accounting.timeline import Timeline
+from condor_gpu_monitor.model import OK, Claim, Device, Origin, Reading
+
+# Readings are kept this long, for a run that is found after it started.
+_HISTORY_SECONDS = 10.0
+# Errors are read at a run's start and end, so one that is read this soon after the end is the run's.
+_ERROR_DELAY = 0.5
+# The ring replays the busy time of a gap, but nothing replays a peak. A restart takes less than this.
+BLIND_AFTER = 5.0
+
+_Entry = tuple[Reading, Mapping[int, Origin]]
+
+
+class Run:
+    def __init__(self, claim: Claim, holdings: Sequence[Holding]) -> None:
+        self.claim = claim
+        self.timeline = Timeline(claim.start)
+        self.holdings = list(holdings)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._history: dict[str, deque[_Entry]] = {}
+        self._holders: dict[str, list[tuple[Run, Holding]]] = {}
+
+    def bind(self, run: Run, holding: Holding, device: Device) -> None:
+        """Start charging `holding` from `device`, and catch up with the readings that it missed."""
+        holding.device = device
+        self._holders.setdefault(device.id, []).append((run, holding))
+        self._catch_up(run, holding, device.id)
+
+    def resume(self, run: Run, time: float) -> None:
+        """The run's process started again at `time`, which may be a few readings ago."""
+        run.timeline.resume(time)
+        for holding in run.holdings:
+            for sums in holding.sums.values():
+                sums[2] = min(sums[2], run.timeline.stretches[-1][0])
+            if holding.device:
+                self._catch_up(run, holding, holding.device.id, time)
+
+    def release(self, run: Run) -> None:
+        for device_id in [holding.device.id for holding in run.holdings if holding.device]:
+            others = [pair for pair in self._holders.pop(device_id, ()) if pair[0] is not run]
+            if others:
+                self._holders[device_id] = others
+
+    def holders(self, device_id: str) -> list[Run]:
+        return [run for run, _ in self._holders.get(device_id, ())]
+
+    def expectations(self, device_ids: Iterable[str], tolerance: float) -> dict[str, tuple[float, float]]:
+        """Each utilization so far, and the busy seconds off it that move the average by `tolerance`."""
+        found = {}
+        for device_id in device_ids:
+            holders = self._holders.get(device_id)
+            if not holders:
+                found[device_id] = 0.0, float("inf")
+                continue
+            run, holding = holders[0]
+            busy, measured, _ = holding.sums.get("utilization", (0.0, 0.0, 0.0))
+            if len(holders) == 1 and measured and run.timeline.end is None and holding.health == OK:
+                found[device_id] = busy / measured, 0.05 + tolerance * measured
+        return found
+
+    def note_as_expected(self, device_id: str, time: float) -> None:
+        for _, holding in self._holders.get(device_id, ()):
+            holding.as_expected_at = time
+
+    def forget_device(self, device_id: str) -> None:
+        self._history.pop(device_id, None)
+
+    def add(self, reading: Reading, origins: Mapping[int, Origin]) -> None:
+        history = self._history.get(reading.device_id)
+        if history is None:
+            history = self._history[reading.device_id] = deque()
+        previous = history[-1] if history else None
+        history.append((reading, origins))
+        while history[0][0].time < reading.time - _HISTORY_SECONDS:
+            history.popleft()
+        for run, holding in self._holders.get(reading.device_id, ()):
+            self._charge(run, holding, history[-1], previous)
+
+    def _catch_up(self, run: Run, holding: Holding, device_id: str, since: float = 0.0) -> None:
+        previous = None
+        for entry in self._history.get(device_id, ()):
+            if entry[0].time >= since:
+                self._charge(run, holding, entry, previous)
+            previous = entry
+
+    def _charge(self, run: Run, holding: Holding, entry: _Entry, previous: _Entry | None) -> None:
+        reading, origins = entry
+        timeline, now = run.timeline, reading.time
+        if now < run.claim.start:
+            holding.baseline = unlisted_memory(reading)
+            return
+        before = previous[0] if previous else reading
+        has_errors = (reading.xids or reading.new_ecc_errors) and now > holding.last_reading
+        if has_errors and timeline.runs_between(now - _ERROR_DELAY, now):
+            holding.note_errors(reading)
+        running = timeline.runs_between(now, now)
+        if running:
+            holding.health = reading.health
+        if reading.health != OK:
+            if running:
+                holding.gap_causes.update(utilization=reading.health, memory_used=reading.health)
+            holding.last_reading = now
+            return
+
+        rivals = [
+            other.claim
+            for other, _ in self._holders[reading.device_id]
+            if other is not run and other.timeline.runs_between(max(before.time, run.claim.start), now)
+        ]
+        processes = reading.processes or ()
+        parties = busy_parties = sort_processes(processes, origins, run.claim, rivals)
+        foreign_changed = False
+        if previous and before.processes and before.processes != reading.processes:
+            earlier = sort_processes(before.processes, previous[1], run.claim, rivals)
+            foreign_changed = [p[:2] for p in earlier.foreign] != [p[:2] for p in parties.foreign]
+            listed = {process.pid for process in processes}
+            gone = [p for p in before.processes if p.pid not in listed and p.busy is None and p.memory != 0]
+            if gone and before.time >= run.claim.start:
+                # A process that has just left had its part in these spans.
+                everyone = (*processes, *gone)
+                busy_parties = sort_processes(everyone, {**previous[1], **origins}, run.claim, rivals)
+        if reading.processes is not None:
+            holding.had_company = bool(parties.foreign or parties.unsure)
+        blind = reading.processes is None and holding.had_company
+        holding.charge(
+            reading, timeline, Part(None, "shared") if blind else busy_part(busy_parties, bool(rivals))
+        )
+
+        if running:
+            if (
+                now - max(holding.last_reading, holding.as_expected_at, timeline.stretches[-1][0])
+                > BLIND_AFTER
+            ):
+                holding.note_memory(None, "partial")
+            newcomers = any(
+                (origins.get(p.pid, Origin()).started or 0) >= run.claim.start for p in parties.foreign
+            )
+            company = Company(bool(rivals) or blind, foreign_changed, newcomers)
+            charge_memory(holding, reading, previous[0] if previous else None, parties, company)
+        holding.last_reading = now

@@ -1,0 +1,71 @@
+"""Tracing real processes. This test's process stands for the startd."""
+
+import os
+import subprocess
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from condor_gpu_monitor import clock
+from condor_gpu_monitor.model import Origin, ProcessId
+from condor_gpu_monitor.processes import table
+from condor_gpu_monitor.processes.tracer import Tracer, run_key
+
+
+@pytest.fixture
+def family():
+    """A starter, its job, the job's child, an orphan in the job's session, and one that left it."""
+    job = "echo $$; sleep 60 & echo $!; (sleep 60 & echo $!); (setsid sleep 60 & echo $!); wait"
+    starter = subprocess.Popen(["sh", "-c", f"setsid sh -c '{job}' & wait"], stdout=subprocess.PIPE)
+    pids = [int(starter.stdout.readline()) for _ in range(4)]
+    members = [psutil.Process(pid) for pid in pids]
+    while os.getsid(pids[3]) == pids[0] or members[3].ppid() != members[2].ppid():
+        pass
+    yield starter.pid, *pids
+    for member in members:
+        member.kill()
+    starter.communicate()
+
+
+def test_parentage_and_session_tie_a_process_to_its_run(family):
+    starter, job, child, orphan, stranger = family
+    tracer, run = Tracer(os.getpid()), run_key(table.stat(starter).id)
+    tracer.note_job(run, starter, table.stat(job).id)
+    origins = tracer.trace([child, orphan, stranger, 2**22], clock.now())
+    assert [origin.run for origin in origins.values()] == [run, run, None, None]
+    assert (origins[child].uid, origins[child].started) == (os.getuid(), pytest.approx(clock.now(), abs=30))
+    assert origins[2**22] == Origin()
+
+
+def test_a_cgroup_ties_a_process_that_left_its_session(family, monkeypatch):
+    starter, job, _, orphan, stranger = family
+    places = {
+        job: "0::/htcondor/slot1_1",
+        stranger: "0::/htcondor/slot1_1/inner",
+        os.getpid(): "0::/htcondor/slot1_10",
+    }
+    monkeypatch.setattr(table, "cgroups", lambda pid: frozenset([places.get(pid, "0::/system")]))
+    tracer = Tracer(None)
+    tracer.note_job("run", starter, table.stat(job).id)
+    assert [origin.run for origin in tracer.trace([stranger, os.getpid()], 0).values()] == ["run", None]
+
+
+def test_a_reused_pid_is_another_process():
+    tracer, me = Tracer(None), table.stat(os.getpid()).id
+    tracer.origins[me.pid] = Origin("an old run", me.started - 100)
+    assert tracer.trace([me.pid], clock.now())[me.pid][:2] == (None, me.started)
+    assert table.is_alive(me) and not table.is_alive(ProcessId(me.pid, me.started - 100))
+
+
+@given(st.binary(max_size=15))
+def test_no_process_name_confuses_the_parser(name):
+    line = b"7 (" + name + b") S 3 7 5 " + b"0 " * 13 + b"1 0 1234 0 0\n"
+    found = table.parse_stat(7, line)
+    assert (found.parent, found.session, found.id) == (3, 5, (7, 1234 / os.sysconf("SC_CLK_TCK")))
+
+
+@given(st.binary())
+def test_garbage_is_no_process(line):
+    assert table.parse_stat(7, line) is None
