@@ -1,0 +1,72 @@
+"""The startd's cron protocol, on a pipe that we never wait for."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from condor_gpu_monitor.condor.ad_text import plain, quoted
+from condor_gpu_monitor.model import Job
+
+# The untagged ad is merged first, so every tagged one overrides it.
+BASE_TAG = ""
+ANY_GPU_JOB = "size(TARGET.AssignedGPUs) > 0 && TARGET.GlobalJobId =!= undefined"
+NO_SLOT = "false"
+
+
+def run_constraint(job: Job, job_start: int | None) -> str:
+    """Matches one run. Slot names are reused, and GlobalJobId is the same for every run of a job."""
+    exact = plain(job.global_job_id) == job.global_job_id
+    name, value = ("GlobalJobId", job.global_job_id) if exact else ("JobId", job.job_id)
+    return f"TARGET.{name} =?= {quoted(value)}" + (
+        f" && TARGET.JobStart =?= {job_start}" if job_start else ""
+    )
+
+
+def slot_tag(kind: str, slot: str) -> str:
+    """The same for each monitor process, so that a new one replaces the ads of the last."""
+    return f"{kind}_" + re.sub(r"\W", "_", slot)
+
+
+class CronOutput:
+    """While the pipe is full, only each tag's latest ad waits."""
+
+    def __init__(self, descriptor: int = 1) -> None:
+        self.descriptor = descriptor
+        self._waiting: dict[str, bytes] = {}
+        self._unfinished = b""
+        # A terminal's mode is shared with its shell.
+        if not os.isatty(descriptor):
+            os.set_blocking(descriptor, False)
+
+    @property
+    def blocked(self) -> bool:
+        return bool(self._waiting or self._unfinished)
+
+    def discard_half_ad(self) -> None:
+        """End whatever the process before us left half written on this pipe."""
+        self._unfinished = f"\nSlotMergeConstraint = {NO_SLOT}\n- Discarded\n".encode()
+
+    def send(self, tag: str, constraint: str, text: str, update: bool = False) -> None:
+        end = " ".join(filter(None, ("-", tag, "update:true" if update else "")))
+        self._waiting[tag] = f"SlotMergeConstraint = {constraint}\n{text}{end}\n".encode()
+        self.flush()
+
+    def retire(self, tag: str) -> None:
+        self.send(tag, NO_SLOT, "")
+
+    def wake_startd(self) -> None:
+        """An empty line, which makes the startd look at its timers."""
+        if not self.blocked:
+            self._unfinished = b"\n"
+            self.flush()
+
+    def flush(self) -> None:
+        """Raises OSError once the reader has gone."""
+        while self.blocked:
+            if not self._unfinished:
+                self._unfinished = self._waiting.pop(next(iter(self._waiting)))
+            try:
+                self._unfinished = self._unfinished[os.write(self.descriptor, self._unfinished) :]
+            except BlockingIOError:
+                return
