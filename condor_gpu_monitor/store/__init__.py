@@ -1,0 +1,1 @@
+"""The node's history of samples and finished runs, in SQLite."""
