@@ -1,0 +1,1 @@
+"""The resident monitor: its loop, deadlines, restart state and post-job hook."""

@@ -1,0 +1,145 @@
+"""The part of the monitor that serves a startd: what follows from a run's start, progress and end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from condor_gpu_monitor import clock
+from condor_gpu_monitor.accounting.holding import Holding
+from condor_gpu_monitor.accounting.ledger import BLIND_AFTER, Ledger
+from condor_gpu_monitor.monitor.inventory import Inventory
+from condor_gpu_monitor.monitor.log import Log
+from condor_gpu_monitor.monitor.loop import Loop
+from condor_gpu_monitor.monitor.publisher import Publisher
+from condor_gpu_monitor.monitor.refresh_policy import YOUNG_SECONDS
+from condor_gpu_monitor.monitor.runs import RunTracker
+from condor_gpu_monitor.monitor.stale import StaleContexts
+from condor_gpu_monitor.monitor.startd import Startd
+from condor_gpu_monitor.monitor.starter import Starter
+from condor_gpu_monitor.processes import table
+from condor_gpu_monitor.processes.tracer import Tracer
+
+# A run's last samples reach the driver's ring within a period of its exit.
+_SECOND_LOOK, _LAST_LOOK = 0.2, 1.3
+_SHORT_RUN, _SAVE_SHORT_RUNS_EVERY = 300.0, 2.0
+
+
+class Jobs:
+    """`poll(ids)` reads devices thoroughly, and `on_change()` asks for the state to be saved."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        log: Log,
+        startd: Startd,
+        publisher: Publisher,
+        inventory: Inventory,
+        ledger: Ledger,
+        tracer: Tracer,
+        stale: StaleContexts,
+        poll: Callable[[Collection[str]], None],
+        on_change: Callable[[], None],
+        on_finish: Callable[[Starter], None],
+    ) -> None:
+        self._loop, self._publisher = loop, publisher
+        self._inventory, self._ledger, self._stale = inventory, ledger, stale
+        self._poll, self._on_change, self._on_finish = poll, on_change, on_finish
+        self._bound_version = -1
+        self._saved_marks: dict[str, object] = {}
+        self.tracker = RunTracker(loop, log, startd, inventory, ledger, tracer, self)
+
+    @property
+    def starters(self) -> Collection[Starter]:
+        return self.tracker.starters.values()
+
+    @property
+    def all_direct(self) -> bool:
+        return self._publisher.all_direct
+
+    def device_ids(self, starter: Starter) -> list[str]:
+        states = map(self._inventory.resolve, starter.slot.gpu_ids if starter.slot else ())
+        return [state.device.id for state in states if state]
+
+    def near_an_edge(self, now: float, young_only: bool) -> set[str]:
+        """The devices of runs that have just begun, or are about to. Counters are read often there."""
+        ids = set()
+        for starter in self.starters:
+            if starter.run and starter.job_process:
+                near = now - starter.job_process.started < YOUNG_SECONDS
+            else:
+                near = starter.expects_job and not young_only
+            if near:
+                ids.update(self.device_ids(starter))
+        return ids
+
+    def readings_added(self, device_ids: Collection[str]) -> None:
+        if self._bound_version != self._inventory.version:
+            self._bound_version = self._inventory.version
+            self.tracker.bind_devices()
+        for starter in self.starters:
+            holdings = starter.run.holdings if starter.run else ()
+            if any(holding.device is None or holding.device.id in device_ids for holding in holdings):
+                self._publisher.update(starter)
+                self._save_if_at_risk(starter, holdings)
+
+    def _save_if_at_risk(self, starter: Starter, holdings: Sequence[Holding]) -> None:
+        """After a crash, NVML's ring replays the busy time since the last round. Nothing replays the rest."""
+        now = clock.now()
+        has_no_ring = now - starter.process.started < _SHORT_RUN and any(h.source != "nvml" for h in holdings)
+        marks = [holding.peak for holding in holdings], has_no_ring and now // _SAVE_SHORT_RUNS_EVERY
+        if self._saved_marks.get(starter.key) != marks:
+            self._saved_marks[starter.key] = marks
+            self._on_change()
+
+    def restore(self, starter: Starter, last_poll: float) -> None:
+        assert starter.run
+        ended = starter.job_process is not None and not table.is_alive(starter.job_process)
+        if ended:
+            # The last moment at which it is known to have run must do.
+            starter.run.timeline.stop(last_poll)
+            starter.job_process = None
+        for holding in starter.run.holdings:
+            holding.as_expected_at = last_poll
+            if ended and clock.now() - last_poll > BLIND_AFTER:
+                holding.note_memory(None, "partial")
+        self.tracker.add(starter)
+        self.slot_found(starter)
+        if not starter.job_process:
+            self._publisher.post_job_hook(starter)
+
+    def republish(self) -> None:
+        for starter in self.starters:
+            self._publisher.update(starter, force=True)
+
+    def starter_found(self) -> None:
+        # A counter's span that ends here keeps the time before the job apart from the job's.
+        self._poll([name for name in self._inventory.states if not self._ledger.holders(name)])
+
+    def slot_found(self, starter: Starter) -> None:
+        assert starter.slot and starter.slot.job
+        self._stale.note_run(starter.key, starter.slot.job.job_id)
+        self._publisher.open(starter)
+
+    def job_started(self, starter: Starter) -> None:
+        self._poll(self.device_ids(starter))
+        self._on_change()
+
+    def job_exited(self, starter: Starter) -> None:
+        self._publisher.post_job_hook(starter)
+        ids = self.device_ids(starter)
+        self._poll(ids)
+        self._loop.soon(f"second look {starter.key}", _SECOND_LOOK, lambda: self._poll(ids))
+        self._on_change()
+
+    def starter_exited(self, starter: Starter) -> None:
+        self._publisher.close(starter)
+        self._saved_marks.pop(starter.key, None)
+        if starter.run:
+            states = [self._inventory.states[name] for name in self.device_ids(starter)]
+            self._stale.adopt_leftovers(starter.key, states)
+            self._loop.soon(f"last look {starter.key}", _LAST_LOOK, lambda: self._finish(starter))
+
+    def _finish(self, starter: Starter) -> None:
+        assert starter.run
+        self._ledger.release(starter.run)
+        self._on_finish(starter)

@@ -1,0 +1,65 @@
+"""What the core and its worker say to each other."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from condor_gpu_monitor.model import Device, Reading
+
+EVERY_DEVICE = "*"
+ABSENT = "absent"
+
+
+class Request(NamedTuple):
+    """Devices by id, or EVERY_DEVICE. Those in `thorough` are read too."""
+
+    quick: frozenset[str] = frozenset()
+    thorough: frozenset[str] = frozenset()
+    # A device that does as expected is left out of a quick answer. Plain tuples pickle faster.
+    expected: Mapping[str, tuple[float, float]] = {}
+
+
+class Fault(NamedTuple):
+    health: str
+    error: str | None = None
+    xids: tuple[int, ...] = ()
+
+
+class Report:
+    def __init__(self) -> None:
+        self.readings: list[Reading] = []
+        self.as_expected: list[str] = []
+        self.boards: dict[str, tuple[Device, ...] | None] = {}  # those that changed; None for one that left
+        self.faults: dict[str, Fault] = {}  # by board
+        self.sources: dict[str, Fault] = {}
+        self.complete = False  # the answer to a request is all there
+        self.settled = False  # and no call is outstanding that might still be only slow
+        self.needs_new_process = False
+
+
+def send(descriptor: int, message: object) -> None:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    rest = len(body).to_bytes(4, "little") + body
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+
+
+class Receiver:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._buffer = b""
+
+    def read(self) -> list[Any]:
+        """The messages that one read completes. Raises EOFError when the sender has gone."""
+        chunk = os.read(self.descriptor, 32768)
+        if not chunk:
+            raise EOFError
+        self._buffer += chunk
+        messages = []
+        while len(self._buffer) >= (end := 4 + int.from_bytes(self._buffer[:4], "little")):
+            messages.append(pickle.loads(self._buffer[4:end]))
+            self._buffer = self._buffer[end:]
+        return messages

@@ -1,0 +1,249 @@
+"""The resident monitor: it polls, charges, publishes and saves."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Collection, Sequence
+
+from condor_gpu_monitor import __version__, clock, snapshot
+from condor_gpu_monitor.accounting.ledger import Ledger
+from condor_gpu_monitor.condor.config import NodeConfig
+from condor_gpu_monitor.model import FAILING, OK, PAUSED, ProcessId, Reading
+from condor_gpu_monitor.monitor import state, state_dir
+from condor_gpu_monitor.monitor.exits import Exits
+from condor_gpu_monitor.monitor.inventory import Inventory
+from condor_gpu_monitor.monitor.jobs import Jobs
+from condor_gpu_monitor.monitor.keeper import Keeper
+from condor_gpu_monitor.monitor.log import Log
+from condor_gpu_monitor.monitor.loop import Loop
+from condor_gpu_monitor.monitor.messages import Report
+from condor_gpu_monitor.monitor.output import Output
+from condor_gpu_monitor.monitor.pace import Pace, round_seconds
+from condor_gpu_monitor.monitor.publisher import Publisher
+from condor_gpu_monitor.monitor.slot_ads import SlotAds
+from condor_gpu_monitor.monitor.stale import StaleContexts
+from condor_gpu_monitor.monitor.startd import Startd
+from condor_gpu_monitor.monitor.starter import Starter
+from condor_gpu_monitor.monitor.upgrade import UpgradeWatch
+from condor_gpu_monitor.monitor.views import device_entries, run_entry
+from condor_gpu_monitor.monitor.worker_link import EVERYTHING, WorkerLink
+from condor_gpu_monitor.processes.tracer import Tracer
+from condor_gpu_monitor.settings import Settings
+
+
+class Monitor:
+    """Under `startd` it accounts for jobs. Without one it only keeps the snapshot and the store."""
+
+    def __init__(self, log: Log, settings: Settings, config: NodeConfig, startd: ProcessId | None) -> None:
+        self.wants_restart = False
+        self._log, self._settings = log, settings
+        self._loop = loop = Loop(log)
+        self._lifetime = f"{state.boot_id()} {tuple(startd) if startd else None}"
+        self._inventory = Inventory(log, settings.device_map, startd.started if startd else clock.now())
+        self._ledger, self._tracer = Ledger(), Tracer(startd.pid if startd else None)
+        self._stale = StaleContexts(loop, log, self._tracer, self._ledger)
+        self._upgrade = UpgradeWatch()
+        self._worker = WorkerLink(
+            loop, log, settings, self._take_report, self._worker_lost, self._check_upgrade
+        )
+        self._keeper = Keeper(loop, log, settings, required=startd is None)
+        self._paused = self._told_paused = False
+        self._round_began = self._round_asked = self._round_due = clock.now()
+        self._pace = Pace()
+        self._closing_round = False
+        self._has_differences = False  # the first round has no earlier counters to take them from
+        self._wall_offset = clock.wall_offset()
+        self._startd = Startd(loop, log, startd, config, self._inventory) if startd else None
+        self._jobs: Jobs | None = None
+        if self._startd:
+            self._serve(self._startd)
+        self._restore()
+
+    def _serve(self, startd: Startd) -> None:
+        loop, log = self._loop, self._log
+        output = Output(loop, log)
+        output.discard_half_ad()
+        publisher = Publisher(loop, log, output, startd, lambda ids: self._poll((), ids))
+        self._slot_ads = SlotAds(output, publisher, startd, self._inventory)
+        self._jobs = Jobs(
+            loop,
+            log,
+            startd,
+            publisher,
+            self._inventory,
+            self._ledger,
+            self._tracer,
+            self._stale,
+            poll=lambda ids: self._poll((), ids),
+            on_change=self._save_soon,
+            on_finish=self._record_run,
+        )
+        Exits(loop).watch(startd.process, loop.stop)
+        startd.ask()
+
+    def run(self) -> None:
+        for number in signal.SIGTERM, signal.SIGINT, signal.SIGQUIT:
+            self._loop.on_signal(number, self._loop.stop)
+        self._loop.on_signal(signal.SIGHUP, self._restart)
+        self._loop.attempt(self._tick)
+        self._loop.run()
+        self._worker.close()
+        self._loop.attempt(self._save)
+        self._keeper.close()
+
+    def _restart(self) -> None:
+        self.wants_restart = True
+        self._loop.stop()
+
+    def _check_upgrade(self) -> None:
+        if self._upgrade.is_complete():
+            self._log.note("monitor", "its package was replaced; restarting")
+            self._restart()
+
+    def _tick(self) -> None:
+        now = clock.now()
+        self._loop.at("tick", self._pace.next_poll(now), self._tick)
+        self._follow_pause(now)
+        self._follow_wall_clock()
+        thorough: Collection[str] = ()
+        if self._jobs:
+            self._jobs.tracker.scan()
+            thorough = self._jobs.near_an_edge(now, young_only=False)
+            if thorough:
+                self._loop.at("half tick", now + 0.5, self._half_tick)
+        if self._closing_round and now > self._round_asked + 1.5:
+            self._close_round()
+        if now > self._round_due - 0.5:
+            jobs = len(self._jobs.starters) if self._jobs else 0
+            self._round_asked, self._round_due = now, now + round_seconds(jobs)
+            self._closing_round, thorough = True, EVERYTHING
+        if self._paused:
+            self._add(self._inventory.fail_all(PAUSED, "the monitor is paused"))
+            if self._closing_round or self._told_paused == self._worker.holds_driver:
+                self._close_round()
+        else:
+            expected = self._ledger.expectations(self._inventory.states, self._pace.tolerance)
+            self._worker.poll(EVERYTHING, thorough, expected)
+
+    def _half_tick(self) -> None:
+        if self._jobs:
+            self._poll((), self._jobs.near_an_edge(clock.now(), young_only=True))
+
+    def _poll(self, quick: Collection[str], thorough: Collection[str]) -> None:
+        if (quick or thorough) and not self._paused:
+            self._worker.poll(quick, thorough)
+
+    def _follow_pause(self, now: float) -> None:
+        paused = state_dir.is_paused(self._settings.state_dir)
+        if paused != self._paused:
+            self._paused = paused
+            self._log.note("monitor", "paused" if paused else "resumed")
+            self._worker.stop()
+            self._round_due = now
+        if paused or self._told_paused:
+            self._inventory.not_before = now
+
+    def _follow_wall_clock(self) -> None:
+        offset = clock.wall_offset()
+        step, self._wall_offset = offset - self._wall_offset, offset
+        if abs(step) > 1:
+            self._log.note("clock", f"stepped by {step:+.0f} s; durations are not affected")
+            if self._jobs:
+                self._jobs.republish()
+
+    def _take_report(self, report: Report) -> None:
+        known, was_settled = set(self._inventory.states) if report.boards else set(), self._inventory.settled
+        self._add(self._inventory.absorb(report))
+        if report.complete:
+            self._keeper.note_poll()
+        if not self._closing_round:
+            self._pace.steady = bool(report.as_expected) and not report.readings and not report.faults
+            self._pace.steady &= bool(self._jobs and self._jobs.all_direct)
+        for device_id in report.as_expected:
+            self._ledger.note_as_expected(device_id, clock.now())
+        for gone in known - self._inventory.states.keys():
+            self._ledger.forget_device(gone)
+        if report.complete and self._inventory.settled and (self._closing_round or not was_settled):
+            self._close_round()
+            self._has_differences = True
+            self._round_due = self._round_due if was_settled else clock.now() + 0.8
+
+    def _worker_lost(self, cause: str) -> None:
+        self._has_differences = True
+        self._add(self._inventory.fail_all(FAILING, cause))
+
+    def _add(self, readings: Sequence[Reading]) -> None:
+        for reading in readings:
+            origins = self._tracer.trace([process.pid for process in reading.processes or ()], reading.time)
+            self._ledger.add(reading, origins)
+        if self._jobs and (readings or not self._inventory.states):
+            self._jobs.readings_added({reading.device_id for reading in readings})
+            self._stale.look_up_owners(self._tracer.origins.values())
+
+    def _close_round(self) -> None:
+        """Each round: the snapshot, the store, the slots' ads and the saved state."""
+        now, states = clock.now(), self._inventory.states.values()
+        self._closing_round, self._told_paused = False, self._paused and not self._worker.holds_driver
+        starters = self._jobs.starters if self._jobs else ()
+        live = {starter.key for starter in starters}
+        for device in states:
+            device.close_window(self._round_began)
+        if all(device.health == OK for device in states) or len(self._tracer.origins) > 4096:
+            self._tracer.keep_only({process.pid for device in states for process in device.processes})
+        stale = {
+            device.device.id: self._stale.of(device, live, now) if self._jobs else [] for device in states
+        }
+        self._keeper.add_snapshot(self._snapshot(starters, stale, now))
+        self._round_began = now
+        if self._jobs and (self._has_differences or self._paused):
+            self._slot_ads.update(stale)
+        self._save()
+        self._check_upgrade()
+
+    def _snapshot(
+        self, starters: Collection[Starter], stale: dict[str, list[snapshot.StaleContext]], now: float
+    ) -> snapshot.Snapshot:
+        offset, inventory = self._wall_offset, self._inventory
+        condor_ids = self._startd.gpu_ids if self._startd else ()
+        return {
+            "version": snapshot.VERSION,
+            "time": round(now + offset, 3),
+            "interval": round(now - self._round_began, 3),
+            "host": os.uname().nodename,
+            "pid": os.getpid(),
+            "program_version": __version__,
+            "mode": "startd" if self._startd else "standalone",
+            "paused": self._told_paused,
+            "sources": {
+                name: {"health": f.health, "error": f.error} for name, f in inventory.sources.items()
+            },
+            "devices": device_entries(inventory, condor_ids, starters, stale, offset),
+            "runs": [run_entry(starter, now, offset) for starter in starters if starter.run],
+            "problems": dict(self._log.problems),
+        }
+
+    def _record_run(self, starter: Starter) -> None:
+        self._keeper.add_run(run_entry(starter, clock.now(), self._wall_offset))
+
+    def _save_soon(self) -> None:
+        self._loop.soon("save", 0.05, self._save)
+
+    def _save(self) -> None:
+        self._loop.cancel("save")
+        inventory, starters = self._inventory, self._jobs.starters if self._jobs else ()
+        parts = inventory.states.values(), starters, self._tracer.origins, self._stale.job_ids
+        self._keeper.save(state.encode(self._lifetime, clock.now(), inventory.not_before, *parts))
+
+    def _restore(self) -> None:
+        found = self._keeper.load(self._lifetime)
+        if found is None:
+            return
+        saved, last_poll = found
+        self._inventory.states.update({device.device.id: device for device in saved.devices})
+        if self._jobs:
+            self._inventory.not_before = saved.not_before
+            self._tracer.origins.update(saved.origins)
+            self._stale.job_ids.update(saved.job_ids)
+            for starter in saved.starters:
+                self._jobs.restore(starter, last_poll)

@@ -1,0 +1,101 @@
+"""Starts the monitor in the mode that its surroundings call for."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+
+from condor_gpu_monitor import __version__
+from condor_gpu_monitor.condor.config import (
+    NodeConfig,
+    environment_knobs,
+    node_config_or_environment,
+    read_node_config,
+)
+from condor_gpu_monitor.condor.tools import ToolError
+from condor_gpu_monitor.errors import UserError
+from condor_gpu_monitor.model import ProcessId
+from condor_gpu_monitor.monitor.log import Log
+from condor_gpu_monitor.monitor.startd import find_startd, local_name
+from condor_gpu_monitor.processes import table
+from condor_gpu_monitor.settings import Settings
+
+# Our drop-in sets it for our cron job. An environment variable passes through an admin's wrapper script.
+MODE_VARIABLE = "GPU_MONITOR_ACCOUNTING"
+_CONFIG_RETRY = 3.0
+
+
+def run_without_arguments() -> int:
+    if sys.stdout is None:
+        raise UserError("stdout is closed, so there is nowhere to print ads")
+    startd = find_startd()
+    if startd and os.environ.get(MODE_VARIABLE):
+        _hold_signals()
+        return _run_monitor(_await_config(startd), startd)
+
+    from condor_gpu_monitor.monitor.stock import StockMonitor
+
+    config = _await_config(startd) if startd else node_config_or_environment()
+    log = Log(config.log_file if startd else None)
+    return StockMonitor(log, _settings(config, log), config, startd).run()
+
+
+def run_standalone(state_dir: str | None) -> int:
+    _hold_signals()
+    knobs = environment_knobs()
+    if state_dir:
+        knobs["GPU_MONITOR_STATE_DIR"] = os.path.abspath(state_dir)
+    return _run_monitor(NodeConfig(knobs), None)
+
+
+def _await_config(startd: ProcessId) -> NodeConfig:
+    """While an admin's edit leaves the files unreadable, exiting would have us started each second."""
+    while True:
+        try:
+            return read_node_config(local_name(startd))
+        except ToolError:
+            time.sleep(_CONFIG_RETRY)
+            if not table.is_alive(startd):
+                raise
+
+
+def _hold_signals() -> None:
+    """A reconfig that comes before the loop runs must not kill us."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGIO])
+
+
+def _settings(config: NodeConfig, log: Log) -> Settings:
+    settings, complaints = config.settings()
+    log.problem("settings", "; ".join(complaints) or None)
+    return settings
+
+
+def _run_monitor(config: NodeConfig, startd: ProcessId | None) -> int:
+    from condor_gpu_monitor.monitor.service import Monitor
+
+    os.umask(0o022)
+    log = Log(config.log_file if startd else None)
+    settings = _settings(config, log)
+    log.note("start", f"condor_gpu_monitor {__version__}, pid {os.getpid()}, {settings}")
+    monitor = Monitor(log, settings, config, startd)
+    monitor.run()
+    if monitor.wants_restart:
+        _restart(config, startd)
+    return 0
+
+
+def _restart(config: NodeConfig, startd: ProcessId | None) -> None:
+    """Become the newly installed code with the new settings, which is seconds faster than exiting."""
+    _hold_signals()
+    if startd:
+        configured = _await_config(startd).knobs.get("GPU_MONITOR")
+        if configured != config.knobs.get("GPU_MONITOR"):
+            # Another program is wanted, and the startd starts it once we are gone.
+            return
+    os.execv(sys.executable, [sys.executable, *_module_or_script(), *sys.argv[1:]])
+
+
+def _module_or_script() -> list[str]:
+    return ["-m", "condor_gpu_monitor"] if sys.argv[0].endswith("__main__.py") else [sys.argv[0]]

@@ -1,0 +1,32 @@
+"""Notices that our package was replaced under the running monitor."""
+
+from __future__ import annotations
+
+import os
+
+import condor_gpu_monitor
+from condor_gpu_monitor import clock
+
+# pip needs a moment to put all the files in place.
+_SETTLE_SECONDS = 2.0
+
+
+def _signature() -> tuple[int, int] | None:
+    try:
+        status = os.stat(condor_gpu_monitor.__file__)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+class UpgradeWatch:
+    def __init__(self) -> None:
+        self._loaded = self._latest = _signature()
+        self._since = 0.0
+
+    def is_complete(self) -> bool:
+        """False for a deleted package: the monitor works on with the code that it has."""
+        signature = _signature()
+        if signature != self._latest:
+            self._latest, self._since = signature, clock.now()
+        return signature not in (None, self._loaded) and clock.now() - self._since > _SETTLE_SECONDS
