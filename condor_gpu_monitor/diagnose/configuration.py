@@ -1,0 +1,193 @@
+"""The configuration on disk, which the startd has after a reconfig, and the way to the job ad."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from condor_gpu_monitor.condor import drop_ins
+from condor_gpu_monitor.condor.config import NodeConfig, parse_dump
+from condor_gpu_monitor.condor.drop_ins import CRON_JOB
+from condor_gpu_monitor.condor.job_attributes import NOT_MEASURED
+from condor_gpu_monitor.condor.slots import Slots, honours_update_requests
+from condor_gpu_monitor.condor.tools import run_tool
+from condor_gpu_monitor.diagnose.finding import Finding, fail, note, ok
+
+_OURS, _STOCK = f"STARTD_CRON_{CRON_JOB}", "STARTD_CRON_GPUS_MONITOR"
+_WANTED = "GPU_MONITOR|STARTD_CRON_|STARTER_INITIAL_UPDATE_INTERVAL|STARTD_JOB_ATTRS"
+_CONFIGURE = "run `condor_gpu_monitor configure`, then condor_reconfig"
+
+
+class Knobs:
+    """One daemon's view of the knobs, and the file that sets each."""
+
+    def __init__(self, config: NodeConfig, subsystem: str, seconds: float) -> None:
+        named = ["-local-name", config.local_name] if config.local_name else []
+        command = [
+            config.tool("condor_config_val"),
+            "-subsystem",
+            subsystem,
+            *named,
+            "-verbose",
+            "-dump",
+            "-expand",
+        ]
+        text = run_tool([*command, _WANTED], seconds)
+        self._prefixes = (subsystem, config.local_name.upper()) if config.local_name else (subsystem,)
+        self.values = parse_dump(text, self._prefixes)
+        self._places = {
+            name.upper(): place for name, place in re.findall(r"^([\w.]+) =.*\n # at: (.*)", text, re.M)
+        }
+
+    def get(self, name: str) -> str:
+        return self.values.get(name, "")
+
+    def words(self, name: str) -> list[str]:
+        return self.get(name).upper().replace(",", " ").split()
+
+    def place(self, name: str) -> str:
+        forms = [*(f"{prefix}.{name}" for prefix in reversed(self._prefixes)), name]
+        return next((self._places[form] for form in forms if form in self._places), "HTCondor's defaults")
+
+
+def _is_ours(program: str) -> bool:
+    """Also an admin's link to us, or a wrapper script."""
+    try:
+        with open(program, "rb") as file:
+            return drop_ins.COMMAND.encode() in file.read(4096)
+    except OSError:
+        return os.path.basename(program) == drop_ins.COMMAND
+
+
+def check_configuration(config: NodeConfig, startd: Knobs) -> Iterator[Finding]:
+    for complaint in config.settings()[1]:
+        yield fail("config", "bad-knob", complaint, "correct the knob, then run condor_reconfig")
+    program, installed = startd.get("GPU_MONITOR"), is_accounting(startd)
+    if not installed and _is_ours(program):
+        yield note(
+            "config", "GPU_MONITOR is ours, but as a plain replacement: short jobs get no figures", _CONFIGURE
+        )
+    elif not installed:
+        yield fail(
+            "config",
+            "not-configured",
+            f"our configuration is not installed: GPU_MONITOR is {program}",
+            _CONFIGURE,
+        )
+    if not startd.get(f"{_STOCK}_EXECUTABLE"):
+        message = "the configuration lacks the line `use feature : GPUs`"
+        yield fail("config", "no-feature", message, "add it, then run condor_restart -startd")
+    elif installed:
+        yield from _check_our_job(startd)
+
+
+def _check_our_job(startd: Knobs) -> Iterator[Finding]:
+    program = startd.get(f"{_OURS}_EXECUTABLE")
+    knobs = ("GPU_MONITOR", f"{_STOCK}_EXECUTABLE", f"{_OURS}_EXECUTABLE")
+    displaced = next((name for name in knobs if not _is_ours(startd.get(name))), None)
+    wrong = [
+        name
+        for name, right in {
+            "STARTD_CRON_JOBLIST": CRON_JOB in startd.words("STARTD_CRON_JOBLIST"),
+            f"{_OURS}_MODE": startd.get(f"{_OURS}_MODE").lower() == "waitforexit",
+            f"{_OURS}_ENV": "GPU_MONITOR_ACCOUNTING=1" in startd.get(f"{_OURS}_ENV"),
+            f"{_OURS}_METRICS": not startd.get(f"{_OURS}_METRICS"),
+            f"{_STOCK}_MODE": startd.get(f"{_STOCK}_MODE").lower() == "ondemand",
+        }.items()
+        if not right
+    ]
+    if displaced:
+        wrong.insert(0, displaced)
+    for name in wrong:
+        subject = name if name == "GPU_MONITOR" or name != displaced else f"GPU_MONITOR, through {name},"
+        message = f"{subject} is overridden to {startd.get(name)!r} in {startd.place(name)}"
+        yield fail("config", "overridden", message, "remove that line, then run condor_reconfig")
+    closed = drop_ins.closed_to_others(program) if os.path.exists(program) else None
+    if displaced:
+        return
+    if not os.access(program, os.X_OK) or closed:
+        cause = f"user condor can't enter {closed}" if closed else "it is missing or not executable"
+        yield fail(
+            "config",
+            "program-missing",
+            f"the startd can't run {program}: {cause}",
+            f"install under /opt; {_CONFIGURE}",
+        )
+    elif not wrong:
+        yield ok("config", f"GPU_MONITOR is {program}, set in {startd.place('GPU_MONITOR')}")
+
+
+def is_accounting(startd: Knobs) -> bool:
+    return f"{_OURS}_MODE" in startd.values
+
+
+def check_way_to_job_ad(
+    config: NodeConfig, startd: Knobs, starter: Knobs, slots: Slots | None
+) -> Iterator[Finding]:
+    forwarded = set()
+    for job in starter.words("STARTD_CRON_JOBLIST"):
+        for metric in starter.words(f"STARTD_CRON_{job}_METRICS"):
+            name = metric.partition(":")[2]
+            forwarded |= {f"{name}USAGE", f"{name}AVERAGEUSAGE", f"RECENT{name}USAGE"}
+    dropped = [name for name in NOT_MEASURED if name.upper() not in forwarded]
+    if dropped:
+        places = ", ".join(
+            dict.fromkeys(
+                map(starter.place, ("STARTD_CRON_JOBLIST", f"{_OURS}_METRICS", f"{_STOCK}_METRICS"))
+            )
+        )
+        message = f"the starter won't forward {', '.join(dropped)}"
+        yield fail(
+            "job ad",
+            "not-forwarded",
+            message,
+            f"undo the change to its cron job list or metrics in: {places}",
+        )
+
+    interval, knob = starter.get("STARTER_INITIAL_UPDATE_INTERVAL"), "STARTER_INITIAL_UPDATE_INTERVAL"
+    if interval != "0":
+        message = (
+            f"{knob} is {interval} in {starter.place(knob)}, so jobs shorter than that may get no figures"
+        )
+        fix = "remove that line, then run condor_reconfig"
+        yield (
+            note("job ad", message, fix)
+            if config.nested_scratch
+            else fail("job ad", "late-starter", message, fix)
+        )
+    if "JOBPID" not in startd.words("STARTD_JOB_ATTRS"):
+        place = startd.place("STARTD_JOB_ATTRS")
+        message = f"STARTD_JOB_ATTRS lacks JobPid in {place}, so a job's process is guessed"
+        yield note("job ad", message, "start that line's value with $(STARTD_JOB_ATTRS)")
+    if _hides_processes():
+        fix = "add user condor to the group of /proc's gid= option"
+        yield fail("job ad", "hidepid", "/proc is mounted with hidepid, so the monitor can't see jobs", fix)
+
+    if config.nested_scratch:
+        yield ok("job ad", "nested scratch: figures go straight into each job's .update.ad")
+    elif slots and slots.version:
+        way = "update requests" if honours_update_requests(slots.version) else "condor_update_machine_ad"
+        yield ok("job ad", f"flat scratch: figures go through the startd, by {way}")
+    if not any("cgroup" in line for line in _mounts()):
+        yield note("job ad", "no cgroups: a job's detached processes are traced by session and user only")
+
+
+def _mounts() -> list[str]:
+    return Path("/proc/mounts").read_text(errors="replace").splitlines()
+
+
+def _hides_processes() -> bool:
+    import grp
+    import pwd
+
+    options = [line.split()[3] for line in _mounts() if line.split()[1:3] == ["/proc", "proc"]][-1:]
+    settings = dict(option.partition("=")[::2] for option in "".join(options).split(","))
+    if settings.get("hidepid", "off") in ("0", "off"):
+        return False
+    try:
+        group = grp.getgrgid(int(settings.get("gid", 0)))
+        return "condor" not in group.gr_mem and pwd.getpwnam("condor").pw_gid != group.gr_gid
+    except KeyError:
+        return True

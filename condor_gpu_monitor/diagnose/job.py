@@ -1,0 +1,169 @@
+"""Why one job has the figures that it has, or none."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from condor_gpu_monitor.condor.tools import ToolError, run_tool
+from condor_gpu_monitor.diagnose.finding import Finding, fail, note, ok
+from condor_gpu_monitor.errors import UserError
+
+_ON_THE_NODE = "run `condor_gpu_monitor diagnose` on {host}"
+# By reason: what it means, and what to do. docs/attributes.md lists them too.
+REASONS = {
+    "not-measured": ("the run was too short to be seen, or the monitor was down", _ON_THE_NODE),
+    "partial": (
+        "part of the run had no reading, so the peak may have been missed",
+        "see GPUMonitorLog on {host}",
+    ),
+    "unknown-device": ("HTCondor's id could not be tied to one device", _ON_THE_NODE),
+    "lost": ("the GPU was lost", _ON_THE_NODE),
+    "hung": ("the GPU hung in a driver call", _ON_THE_NODE),
+    "failing": ("the driver gave errors for the GPU", _ON_THE_NODE),
+    "no-driver": ("the GPU driver was missing or being reloaded", _ON_THE_NODE),
+    "paused": ("an admin had paused the monitor", "run `condor_gpu_monitor resume` on {host}"),
+    "no-counters": (
+        "the device gives no such counter",
+        "for MIG on an A100 or A30, set GPU_MONITOR_DCGM on {host}",
+    ),
+    "no-memory-figure": ("the driver gave no memory figure", _ON_THE_NODE),
+    "no-permission": ("the monitor's user may not read the figure", _ON_THE_NODE),
+    "bad-values": ("the driver gave impossible values, which were dropped", _ON_THE_NODE),
+    "shared": (
+        "others used the device, and the driver can't split its use",
+        "run on a GPU that is not shared",
+    ),
+    "mps": ("MPS charges all its clients' work to its server", "run without MPS, or alone on the GPU"),
+    "idle-power": ("the device read fully busy while it drew idle power", "judge this job by its energy"),
+    "part-of-instance": (
+        "the average is a part of a larger MIG GPU instance",
+        "give each instance one compute instance",
+    ),
+    "throttled": (
+        "the figures moved faster than the collector may be updated",
+        "use nested scratch on {host}",
+    ),
+    "awake-time": (
+        "the average is the time that the GPU was awake, an upper bound",
+        "see the docs on Intel GPUs",
+    ),
+    "energy-estimated": ("the energy is the board's, times the device's share", None),
+}
+_TOOL_SECONDS = 4.0
+_RUNNING = 2
+# The start dates come from two machines.
+_CLOCK_SLACK = 2.0
+
+
+def _query(command: Sequence[str]) -> list[dict[str, Any]]:
+    try:
+        return [
+            _lower(ad)
+            for ad in json.loads(run_tool([*command, "-json"], _TOOL_SECONDS).strip() or "[]", strict=False)
+        ]
+    except ValueError as error:
+        raise ToolError(f"{command[0]} gave no list of ads: {error}") from None
+
+
+def _lower(ad: object) -> dict[str, Any]:
+    """Owners can edit their ads, so nothing has the type that it should."""
+    return {name.lower(): value for name, value in ad.items()} if isinstance(ad, dict) else {}
+
+
+def _number(ad: dict[str, Any], name: str) -> float | None:
+    value = ad.get(name)
+    return value if isinstance(value, (int, float)) and not isinstance(value, bool) else None
+
+
+def diagnose_job(job_id: str, schedd: Sequence[str]) -> list[Finding]:
+    """`schedd` is the `-name` and `-pool` options, if any."""
+    if not re.fullmatch(r"[0-9]{1,10}(\.[0-9]{1,10})?", job_id):
+        raise UserError(f"{job_id!r} is no job id; it should look like 1234.0")
+    job_id += "" if "." in job_id else ".0"
+    try:
+        ads = _query(["condor_q", *schedd, job_id]) or _query(
+            ["condor_history", *schedd, job_id, "-limit", "1"]
+        )
+    except ToolError as error:
+        return [fail("job", "no-schedd", str(error), "run this on the job's access point, or use --name")]
+    if not ads:
+        message = f"job {job_id} is in neither the queue nor the history"
+        return [fail("job", "job-not-found", message, "check the id; the history keeps only recent jobs")]
+    return list(explain(job_id, ads[0]))
+
+
+def explain(job_id: str, ad: dict[str, Any]) -> Iterator[Finding]:
+    host = str(ad.get("remotehost") or ad.get("lastremotehost") or "its node").rpartition("@")[2]
+    detail, started = _lower(ad.get("gpusdetailusage")), _number(ad, "jobcurrentstartdate")
+    average, memory = _number(ad, "gpusaverageusage"), _number(ad, "gpusmemoryusage")
+    reason = ad.get("gpusreasonusage")
+    gpus = _number(ad, "gpusprovisioned") or _number(ad, "requestgpus")
+    if not (gpus or detail or reason or ad.get("assignedgpus")):
+        yield ok("job", f"job {job_id} has no GPU figures because it has no GPU (request_gpus)")
+    elif started is None:
+        yield ok("job", f"job {job_id} has no figures because it has not run")
+    elif (not detail or _is_earlier(detail, started)) and ad.get("jobstatus") == _RUNNING:
+        message = (
+            f"job {job_id} is running, and has no figures for this run yet: condor_q lags by up to 20 minutes"
+        )
+        yield note("job", message, f"for the present figures, run `condor_gpu_monitor status` on {host}")
+    elif not detail and not reason:
+        figures = "no figures" if average is None and memory is None else "only the stock monitor's figures"
+        message = f"job {job_id} has {figures}: our monitor was not accounting on {host}"
+        yield fail("job", "node-without-monitor", message, _ON_THE_NODE.format(host=host))
+    elif _is_earlier(detail, started):
+        message = (
+            f"job {job_id}'s figures are left from an earlier run: the last, on {host}, was not measured"
+        )
+        yield fail("job", "earlier-run", message, _ON_THE_NODE.format(host=host))
+    else:
+        yield from _explain_figures(job_id, ad, host)
+
+
+def _is_earlier(detail: dict[str, Any], started: float) -> bool:
+    return (_number(detail, "start") or started) < started - _CLOCK_SLACK
+
+
+def _explain_figures(job_id: str, ad: dict[str, Any], host: str) -> Iterator[Finding]:
+    detail, reason = _lower(ad.get("gpusdetailusage")), ad.get("gpusreasonusage")
+    average, memory = _number(ad, "gpusaverageusage"), _number(ad, "gpusmemoryusage")
+    if average is not None or memory is not None:
+        covered = f"{_number(ad, 'gpuscoverageusage') or 0:.0%} of {_number(detail, 'seconds') or 0:g} s"
+        yield ok("job", f"job {job_id} on {host}: {_figures(average, memory)}, measured over {covered}")
+    if reason or average is None or memory is None:
+        meaning, fix = REASONS.get(str(reason), ("no known reason is given", _ON_THE_NODE))
+        state = "missing" if average is None or memory is None else "doubtful"
+        message = f"job {job_id}'s figures are {state} ({reason}): {meaning}"
+        yield fail("job", "reason", message, (fix or _ON_THE_NODE).format(host=host))
+    if detail and detail.get("final") is not True:
+        cause = (
+            "it is running"
+            if ad.get("jobstatus") == _RUNNING
+            else "with flat scratch, a steady job is not refreshed"
+        )
+        yield note("job", f"the energy, idle time and seconds stop at the last update: {cause}")
+    if ad.get("gpuserrorsusage"):
+        yield note(
+            "job", f"the run met hardware errors: {ad['gpuserrorsusage']}", _ON_THE_NODE.format(host=host)
+        )
+    devices = detail.get("devices")
+    for device in map(_lower, devices if isinstance(devices, list) else ()):
+        name = f"{device.get('model', 'unknown')} ({device.get('id')})"
+        figures = _figures(_number(device, "average"), _number(device, "memory"))
+        yield ok(
+            "device", f"{name}: {figures}" + (f", from {device['source']}" if device.get("source") else "")
+        )
+        for code in str(device.get("reason", "")).split(","):
+            if code in REASONS and code != reason:
+                yield note("device", f"{name}: {REASONS[code][0]} ({code})")
+
+
+def _figures(average: float | None, memory: float | None) -> str:
+    return (
+        ("no average" if average is None else f"average {average:.2f}")
+        + ", "
+        + ("no peak" if memory is None else f"peak {memory:.0f} MiB")
+    )

@@ -1,0 +1,94 @@
+"""The running monitor, and what the startd has from it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from condor_gpu_monitor import __version__
+from condor_gpu_monitor.diagnose.finding import Finding, fail, note, ok
+from condor_gpu_monitor.model import OK
+from condor_gpu_monitor.processes import table
+from condor_gpu_monitor.snapshot import MAX_AGE, Snapshot
+
+SLOT_ATTRIBUTES = ("Name", "AssignedGPUs", "GPUsHealth", "GPUsMonitorUpdated")
+_SLOT_AD_AGE = 120
+_SPACE = "free disk space, or make GPU_MONITOR_STATE_DIR writable for the monitor's user"
+# By subject, the monitor's own problems that a fresh probe doesn't show.
+_PROBLEMS = {
+    "state folder": ("cannot-write", _SPACE),
+    "state.json": ("cannot-write", _SPACE),
+    "snapshot.json": ("cannot-write", _SPACE),
+    "store": ("store", _SPACE),
+    "stdout": ("startd-silent", "see StartLog: the startd is not reading"),
+    "startd": ("startd-silent", "let user condor READ from the startd on this host"),
+    "refresh": ("refresh-denied", "let user condor WRITE to the startd on this host (ALLOW_WRITE)"),
+    "worker": ("worker", "reinstall the package; if that doesn't help, the driver"),
+}
+
+
+def check_monitor(
+    snapshot: Snapshot | str, log_file: str | None, healthy_here: set[str]
+) -> Iterator[Finding]:
+    """`snapshot` may be the reason that there is none. `healthy_here` are the devices that we could read."""
+    logs = f"read {log_file} and StartLog" if log_file else "read the monitor's journal"
+    if isinstance(snapshot, str):
+        yield fail(
+            "monitor",
+            "monitor-down",
+            f"the monitor is not running: {snapshot}",
+            f"run condor_reconfig; {logs}",
+        )
+        return
+    age, pid = time.time() - snapshot["time"], snapshot["pid"]
+    if age > MAX_AGE:
+        state = f"process {pid} is hung or can't write" if table.stat(pid) else "it is not running"
+        message = f"the monitor's snapshot is {age:.0f} s old: {state}"
+        yield fail(
+            "monitor", "monitor-down", message, f"free disk space, or kill it and run condor_reconfig; {logs}"
+        )
+        return
+    if snapshot["paused"]:
+        yield fail("monitor", "paused", "the monitor is paused", "run `condor_gpu_monitor resume`")
+        return
+    yield ok("monitor", f"process {pid} is running, with {len(snapshot['runs'])} GPU jobs")
+    if snapshot["program_version"] != __version__:
+        yield note("monitor", f"it is version {snapshot['program_version']}, and this command {__version__}")
+    for subject, cause in snapshot["problems"].items():
+        if subject in _PROBLEMS:
+            code, fix = _PROBLEMS[subject]
+            yield fail("monitor", code, f"{subject}: {cause}", fix)
+    seen = {device["id"]: device for device in snapshot["devices"]}
+    unread = [name for name in sorted(healthy_here) if name not in seen or seen[name]["health"] != OK]
+    if unread:
+        causes = {seen[name]["error"] for name in unread if name in seen} or {
+            s["error"] for s in snapshot["sources"].values()
+        }
+        said = "; ".join(sorted(filter(None, causes)))
+        message = f"it can't read {', '.join(unread)}, though this command can: {said}"
+        yield fail(
+            "monitor",
+            "monitor-blind",
+            message,
+            "give user condor, and the startd's environment, access to the driver",
+        )
+    for device in snapshot["devices"]:
+        if device["xids"]:
+            yield note("monitor", f"{device['model']} ({device['id']}) has had Xids {device['xids']}")
+        for context in device["stale_contexts"]:
+            holder = f"process {context['pid']} of {context['owner']}"
+            yield note("monitor", f"{holder} holds {device['model']} ({device['id']}) outside any job")
+
+
+def check_slot_ads(ads: Sequence[dict[str, Any]]) -> Iterator[Finding]:
+    updated = (ad.get("gpusmonitorupdated") for ad in ads)
+    waiting = [
+        str(ad.get("name"))
+        for ad, then in zip(ads, updated)
+        if not isinstance(then, int) or time.time() - then > _SLOT_AD_AGE
+    ]
+    if waiting:
+        yield note("slots", f"not yet refreshed by the monitor: {', '.join(waiting)}")
+    elif ads:
+        yield ok("slots", f"the monitor's figures are in all {len(ads)} GPU slot ads")

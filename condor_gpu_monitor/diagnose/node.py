@@ -1,0 +1,171 @@
+"""Runs the checks of a node, side by side, within one deadline."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from condor_gpu_monitor.condor.config import NodeConfig, environment_knobs, read_node_config
+from condor_gpu_monitor.condor.discovery import cuda_properties, lacks_cuda_order
+from condor_gpu_monitor.condor.slots import Slots, query_ads, query_slots, split_ids
+from condor_gpu_monitor.condor.tools import ToolError, ToolMissing
+from condor_gpu_monitor.diagnose import configuration, devices, live
+from condor_gpu_monitor.diagnose.finding import Finding, fail, note
+from condor_gpu_monitor.diagnose.probe import probe
+from condor_gpu_monitor.errors import UserError
+from condor_gpu_monitor.model import OK
+from condor_gpu_monitor.monitor.inventory import Inventory
+from condor_gpu_monitor.monitor.loop import describe
+from condor_gpu_monitor.monitor.startd import opencl_properties
+from condor_gpu_monitor.monitor.state_dir import is_paused
+from condor_gpu_monitor.settings import STANDALONE_STATE_DIR
+from condor_gpu_monitor.snapshot import MAX_AGE, Snapshot, read_snapshot
+
+_TOOL_SECONDS = 2.5
+_DEADLINE = 8.5
+# A monitor that a reconfig has just started or changed gets this long to show it.
+_GRACE = 6.0
+
+
+class _Condor(threading.Thread):
+    """Asks HTCondor, while the drivers are probed."""
+
+    def __init__(self, config: NodeConfig) -> None:
+        super().__init__(daemon=True)
+        self._config = config
+        self.knobs: list[configuration.Knobs] = []
+        self.slots: Slots | None = None
+        self.ads: list[dict[str, Any]] = []
+        self.more_properties: dict[str, dict[str, str]] = {}
+        self.error = "it did not answer in time"
+
+    def run(self) -> None:
+        try:
+            self.knobs = [
+                configuration.Knobs(self._config, name, _TOOL_SECONDS) for name in ("STARTD", "STARTER")
+            ]
+            self.ads = query_ads(self._config, live.SLOT_ATTRIBUTES, _TOOL_SECONDS)
+            ids = sorted({name for ad in self.ads for name in split_ids(ad["assignedgpus"])})
+            self.slots = query_slots(self._config, ids, _TOOL_SECONDS)
+            if any(name.startswith("OCL") for name in ids):
+                self.more_properties.update(opencl_properties(_TOOL_SECONDS))
+            if lacks_cuda_order(self.slots.properties):
+                self.more_properties.update(cuda_properties(self._config, 2 * _TOOL_SECONDS))
+        except Exception as error:
+            self.error = describe(error)
+
+
+def diagnose_node(state_dir: str | None, local_name: str) -> list[Finding]:
+    began = time.monotonic()
+    findings = []
+    condor = None
+    try:
+        config = read_node_config(local_name, _TOOL_SECONDS)
+        condor = _Condor(config)
+        condor.start()
+    except ToolError as error:
+        config = NodeConfig(environment_knobs())
+        if isinstance(error, ToolMissing):
+            findings.append(note("config", "HTCondor is not installed here, so only the GPUs are checked"))
+        else:
+            findings.append(fail("config", "bad-config", str(error), "correct HTCondor's configuration"))
+    settings = config.settings()[0]
+    folder = state_dir or settings.state_dir
+    inventory, worker_problem = probe(settings)
+    if condor:
+        condor.join(max(0.0, began + _DEADLINE - time.monotonic()))
+    healthy = {name for name, state in inventory.states.items() if state.health == OK and state.updated}
+    accounting = bool(condor and condor.knobs and configuration.is_accounting(condor.knobs[0]))
+    expects_monitor = bool(condor and condor.slots and condor.slots.slots and accounting)
+    if not expects_monitor and not state_dir and (not condor or not _is_fresh(_read(folder))):
+        folder = (
+            STANDALONE_STATE_DIR
+            if os.path.exists(STANDALONE_STATE_DIR) and not os.path.exists(folder)
+            else folder
+        )
+    snapshot = _await_snapshot(folder, healthy, began + _GRACE if expects_monitor else 0.0)
+
+    checks: list[Callable[[], Iterable[Finding]]] = [
+        lambda: devices.check_drivers(inventory, worker_problem),
+        lambda: devices.check_devices(inventory, _models(inventory, snapshot, condor)),
+    ]
+    if condor:
+        checks.append(lambda: _check_condor(config, condor, inventory, accounting))
+    if expects_monitor or state_dir or _is_fresh(snapshot):
+        checks.append(lambda: live.check_monitor(snapshot, config.log_file, healthy))
+    if condor and expects_monitor:
+        checks.append(lambda: live.check_slot_ads(condor.ads))
+    for check in checks:
+        try:
+            findings.extend(check())
+        except Exception as error:
+            findings.append(
+                fail("diagnose", "check-failed", f"a check failed: {describe(error)}", "report this as a bug")
+            )
+    return findings
+
+
+def _check_condor(
+    config: NodeConfig, condor: _Condor, inventory: Inventory, accounting: bool
+) -> Iterator[Finding]:
+    if condor.slots:
+        inventory.learn_properties(condor.slots.properties)
+        inventory.learn_properties(condor.more_properties)
+        yield from devices.check_ids(inventory, condor.slots)
+    if condor.knobs:
+        yield from configuration.check_configuration(config, condor.knobs[0])
+    if accounting and condor.knobs[0].get("STARTD_CRON_GPUS_MONITOR_EXECUTABLE"):
+        yield from configuration.check_way_to_job_ad(config, condor.knobs[0], condor.knobs[1], condor.slots)
+    if not condor.slots:
+        yield fail(
+            "slots",
+            "startd-silent",
+            f"the startd can't be asked: {condor.error}",
+            "start HTCondor; see StartLog",
+        )
+
+
+def _read(folder: str) -> Snapshot | str:
+    try:
+        return read_snapshot(folder)
+    except UserError as error:
+        return str(error)
+
+
+def _is_fresh(snapshot: Snapshot | str) -> bool:
+    return not isinstance(snapshot, str) and time.time() - snapshot["time"] <= MAX_AGE
+
+
+def _await_snapshot(folder: str, healthy: set[str], until: float) -> Snapshot | str:
+    while True:
+        snapshot = _read(folder)
+        if not isinstance(snapshot, str) and _is_fresh(snapshot):
+            agrees = healthy <= {device["id"] for device in snapshot["devices"] if device["health"] == OK}
+            if agrees or is_paused(folder):
+                return snapshot
+        if time.monotonic() > until:
+            return snapshot
+        time.sleep(0.2)
+
+
+def _models(inventory: Inventory, snapshot: Snapshot | str, condor: _Condor | None) -> dict[str, str]:
+    """By board, what the monitor or the startd remembers of a GPU that no longer says what it is."""
+    unnamed = [state for state in inventory.states.values() if state.device.id == state.board]
+    remembered = [] if isinstance(snapshot, str) else snapshot["devices"]
+    by_index = {
+        (device["vendor"], device["index"]): f"{device['model']} ({device['id']})"
+        for device in remembered
+        if device["id"] not in inventory.states and not device["parent_id"]
+    }
+    properties = condor.slots.properties if condor and condor.slots else {}
+    inventory.learn_properties(properties)
+    unmatched = [
+        f"{known['DeviceName']} ({name})"
+        for name, known in properties.items()
+        if "DeviceName" in known and not inventory.resolve(name)
+    ]
+    guess = " or ".join(unmatched)
+    return {s.board: by_index.get((s.device.vendor, s.device.number)) or guess for s in unnamed}
