@@ -1,0 +1,1 @@
+"""One module for each destination and each set of metric names."""

@@ -1,0 +1,67 @@
+"""The file in which an exporter notes how far it has sent."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+
+from condor_gpu_monitor.errors import UserError
+
+VERSION = 1
+
+
+def default_path(name: str) -> str:
+    """In the folder that systemd gives a unit, or else among the user's own state."""
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    folder = os.environ.get("STATE_DIRECTORY", "").split(":")[0] or os.path.join(home, "condor_gpu_monitor")
+    return os.path.join(folder, f"{name}-position.json")
+
+
+class Position:
+    """`sent_until` is in Unix milliseconds, and None before the first export."""
+
+    def __init__(self, path: str) -> None:
+        self.path = os.path.abspath(path)
+        self.sent_until: int | None = None
+        self.destination: str | None = None
+        try:
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            # Held until the process ends. Others may not open it, so they can't take the lock.
+            self._lock = os.open(f"{self.path}.lock", os.O_WRONLY | os.O_CREAT, 0o600)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.exists(self.path):
+                self._load()
+        except BlockingIOError:
+            raise UserError(
+                f"another exporter is using {self.path}; give each its own --position-file"
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"cannot use {self.path}: {error.strerror}; choose another --position-file"
+            ) from None
+
+    def _load(self) -> None:
+        with open(self.path, "rb") as file:
+            try:
+                saved = json.loads(file.read(65536))
+                if saved["version"] != VERSION or not 0 <= saved["sent_until_ms"] < 10**15:
+                    raise ValueError
+                self.sent_until, self.destination = int(saved["sent_until_ms"]), str(saved["destination"])
+            except (ValueError, LookupError, TypeError, RecursionError):
+                raise UserError(
+                    f"{self.path} is not a position file of version {VERSION}; remove it to start afresh"
+                ) from None
+
+    def save(self, sent_until: int, destination: str) -> None:
+        # Remembered first, so that a full disk does not make this process repeat itself.
+        self.sent_until, self.destination = sent_until, destination
+        draft = f"{self.path}.new"
+        try:
+            with open(draft, "w") as file:
+                json.dump({"version": VERSION, "sent_until_ms": sent_until, "destination": destination}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, self.path)
+        except OSError as error:
+            raise UserError(f"cannot write {self.path}: {error.strerror}") from None
