@@ -1,0 +1,127 @@
+"""A small table from a CSV file, however a spreadsheet or an editor saved it."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import re
+import sys
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from condor_gpu_monitor.errors import UserError
+
+MAX_BYTES = 8 * 1024 * 1024
+HEADER_WITHIN = 30  # rows
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[str, str]  # by column; an empty cell is absent
+
+
+class Sheet(NamedTuple):
+    rows: list[Row]
+    delimiter: str
+    other_columns: list[str]
+
+
+def read_sheet(path: str, columns: Mapping[str, Collection[str]], required: Collection[str]) -> Sheet:
+    """`columns` gives each column's other names. Case, spaces, punctuation and (units) don't matter."""
+    names = {_simple(name): column for column, others in columns.items() for name in (column, *others)}
+    content = _read_text(path)
+    closest: set[str | None] = set()
+    for delimiter in ",;\t|":
+        records = _records(path, content, delimiter)
+        for line, header in _first_rows(records):
+            found = [names.get(_simple(cell)) for cell in header]
+            closest = max(closest, set(found) - {None}, key=len)
+            if set(required) <= set(found):
+                _refuse_twins(f"{path}, line {line}", header, found)
+                rows = [_row(path, line, cells, found) for line, cells in records if cells != header]
+                others = [cell for cell, column in zip(header, found) if cell and not column]
+                return Sheet([row for row in rows if row.cells], delimiter, others)
+    lacking = ", ".join(column for column in required if column not in closest)
+    raise UserError(f"{path} has no header row with the columns {', '.join(required)}: it lacks {lacking}")
+
+
+def _first_rows(records: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
+    # Under the wrong delimiter, quotes don't pair up.
+    with suppress(UserError):
+        yield from islice(records, HEADER_WITHIN)
+
+
+def _refuse_twins(where: str, header: list[str], columns: list[str | None]) -> None:
+    for column in filter(None, columns):
+        if columns.count(column) > 1:
+            twins = " and ".join(repr(cell) for cell, name in zip(header, columns) if name == column)
+            raise UserError(f"{where}: the columns {twins} both mean {column}; keep one")
+
+
+def _simple(name: str) -> str:
+    return re.sub(r"\(.*\)|\[.*\]|[\W_]", "", name[:100].lower())
+
+
+def _read_text(path: str) -> str:
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UserError(f"{path} is a workbook: save it as CSV")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in data[:2]:
+        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            content = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in content:
+            return unicodedata.normalize("NFC", content.rstrip("\x1a"))
+    raise UserError(f"{path} is not text: save it as CSV in UTF-8")
+
+
+def _records(path: str, content: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    # Strict reading finds an unclosed quote, but would refuse spaces after a closed one.
+    content = re.sub(rf'(?<=[^"]") +(?=[{re.escape(delimiter)}]\s*"|\r?$)', "", content, flags=re.MULTILINE)
+    reader = csv.reader(
+        io.StringIO(content, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    line = 1
+    try:
+        for record in reader:
+            cells = [_cell(cell) for cell in record]
+            if any(cells) and not (
+                cells[0].startswith("#") and not cells[0][1:].isdigit() and len(cells[0]) > 1
+            ):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: its quotes don't pair up ({error})") from None
+
+
+def _cell(cell: str) -> str:
+    cell = cell.replace("\xa0", " ").replace("\u200b", "").replace("\ufeff", "").strip()
+    # How spreadsheets, and our own CSV, keep text from being taken for a number or a formula.
+    if cell.startswith('="') and cell.endswith('"'):
+        return cell[2:-1]
+    return cell[1:] if re.match(r"'[=+\-@\d]", cell) else cell
+
+
+def _row(path: str, line: int, cells: list[str], columns: list[str | None]) -> Row:
+    if any(cells[len(columns) :]):
+        raise UserError(
+            f"{path}, line {line}: it has more cells than the header; put quotes around a cell with commas"
+        )
+    return Row(line, {column: cell for column, cell in zip(columns, cells) if column and cell})

@@ -1,0 +1,127 @@
+"""`lease import`, and times as people write them."""
+
+import pytest
+
+from condor_gpu_monitor.errors import UserError
+from condor_gpu_monitor.leases.times import parse_time, show_duration
+from tests.reports.ads import DAY, HOUR, MARCH
+
+CLEAN = (
+    "Owner,Machine,GPUs,Start,Expires,Reason\n"
+    'user1,node1,"CUDA0,CUDA1",2026-03-01,2026-03-20,thèse\n'
+    "user2,node2,CUDA0,2026-03-02 12:00,2026-03-03,demo\n"
+)
+EXPECTED = {
+    "user1": ("node1", ["CUDA0", "CUDA1"], MARCH, MARCH + 19 * DAY, "thèse"),
+    "user2": ("node2", ["CUDA0"], MARCH + 36 * HOUR, MARCH + 2 * DAY, "demo"),
+}
+
+
+def dated(*dates):
+    text = CLEAN
+    for old, new in zip(["2026-03-01", "2026-03-20", "2026-03-02 12:00", "2026-03-03"], dates):
+        text = text.replace(old, new)
+    return text
+
+
+SHEETS = {
+    "clean": CLEAN,
+    "excel": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "windows": CLEAN.encode("cp1252"),
+    "unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "title and empty rows": "GPU bookings,,,,,\n,,,,,\n" + CLEAN + ",,,,,\n\n",
+    "other names": CLEAN.replace(
+        "Owner,Machine,GPUs,Start,Expires", " user , HOST,GPU ids,Start date,End (UTC)"
+    ),
+    "more columns": CLEAN.replace("\n", ",x,\n"),
+    "day first": dated("01.03.2026", "20.03.2026", "02.03.2026 12:00", "03.03.2026"),
+    "month first": dated("3/1/26", "3/20/26", "3/2/26 12:00 PM", "3/3/26"),
+    "serial dates": dated("46082", "46101", "46083.5", "46084"),
+    "words": dated("1 Mar 2026", "20-Mar-26", "March 2 2026 12:00", "12h"),
+}
+
+
+def run_import(command, content, *options):
+    return command("lease", "import", command.file(content, "leases.csv"), *options)
+
+
+@pytest.mark.parametrize("sheet", SHEETS)
+def test_every_saving_gives_the_same_leases(command, sheet):
+    assert run_import(command, SHEETS[sheet]).code == 0
+    assert (
+        command("lease", "list", "--all", "--json").by(
+            "Owner", "Machine", "GPUs", "Start", "Expires", "Reason"
+        )
+        == EXPECTED
+    )
+
+
+def test_importing_again_adds_nothing_even_after_a_renewal(command):
+    run_import(command, CLEAN)
+    assert command("lease", "renew", 1, "--for", "1d").code == 0
+    assert "Imported 0 lease(s); 2 were there already" in run_import(command, CLEAN).out
+
+
+def test_a_dry_run_changes_nothing(command):
+    assert "Would import 2" in run_import(command, CLEAN, "--dry-run").out
+    assert command("lease", "log", "--json").json == []
+
+
+def test_ambiguous_dates_need_their_order(command):
+    sheet = dated("01/03/2026", "10/03/2026", "02/03/2026", "03/03/2026")
+    assert "--date-order" in run_import(command, sheet).err
+    assert run_import(command, sheet, "--date-order", "dmy", "--json").json[0]["Start"] == MARCH
+
+
+@pytest.mark.parametrize(
+    "sheet, cause",
+    [
+        (CLEAN + "user3,node1,CUDA1,2026-03-05,2026-03-06,x\n", "line 4: CUDA1 of node1 overlaps line 2"),
+        (CLEAN + "user3,node3,CUDA1,2026-03-05,,x\n", "line 4: it has no Expires"),
+        (CLEAN + "user3,node3,CUDA1,March,2026-03-06,x\n", "line 4: 'March' is not a time"),
+        (CLEAN + 'user3,node3,CUDA1,2026-03-05,2026-03-06,"x\nuser4,node4\n', "line 4: its quotes"),
+        (dated("13/03/2026", "03/20/2026"), "day first and others with the month first"),
+        (CLEAN.replace("Reason", "Colour"), "lacks Reason"),
+        (CLEAN.replace("GPUs", "User"), "both mean Owner"),
+        ("", "no header row"),
+        (CLEAN + " " * 9_000_000, "larger than 8 MiB"),
+    ],
+    ids=range(9),
+)
+def test_one_bad_row_imports_nothing(command, sheet, cause):
+    result = run_import(command, sheet)
+    assert result.code == 1 and cause in result.err
+    assert command("lease", "log", "--json").json == []
+
+
+@pytest.mark.parametrize(
+    "text, hours",
+    [
+        ("2026-03", 0),
+        ("20260301", 0),
+        (str(MARCH), 0),
+        ("2026-03-01T05:00:00Z", 5),
+        ("2026-03-01T05:00+02:00", 3),
+        ("2026-03-01 05:00 UTC+2", 3),
+        ("2026-03-01 05:00 UTC", 5),
+        ("yesterday", 24),
+        ("1d12h", 14),
+        ("2 hours", 48),
+    ],
+)
+def test_times(command, text, hours):
+    assert parse_time(text, MARCH + 50 * HOUR) == MARCH + hours * HOUR
+
+
+@pytest.mark.parametrize(
+    "text", ["", "30", "March 5", "14:00", "2026-03-01 05:00 XYZ", "9" * 400 + "d", "1e99", "inf"]
+)
+def test_what_is_no_time(command, text):
+    with pytest.raises(UserError, match="is not a time"):
+        parse_time(text, MARCH)
+
+
+def test_durations_show_their_two_largest_units():
+    assert [show_duration(seconds) for seconds in (0, 61, 3601, 90061)] == ["0s", "1m 1s", "1h", "1d 1h"]

@@ -1,0 +1,119 @@
+"""`report job` and its advice."""
+
+import pytest
+
+from tests.reports.ads import HOUR, MARCH, T4, gpu, job, restarted, stock
+
+BUSY = {"gpus": [0.9]}
+ADVICE = {
+    "fine": (job(1, **BUSY), {"fine": None}),
+    "never used": (job(1, gpus=[gpu(0.0, Memory=0.0)]), {"never-used": "request_gpus = 0"}),
+    "one never touched": (job(1, gpus=[0.9, 0.9, 0.0]), {"untouched-gpu": "request_gpus = 2"}),
+    "starved": (job(1, gpus=[0.2], CpusUsage=2.0), {"starved": "request_cpus = 4"}),
+    "fewer": (
+        job(1, gpus=[gpu(0.3, number, T4, Memory=2000.0, MemoryTotal=15360.0) for number in range(4)]),
+        {"fewer-gpus": "request_gpus = 2", "starved": "request_cpus = 4"},
+    ),
+    "not fewer than its memory needs": (
+        job(1, gpus=[gpu(0.3, number, Memory=70000.0) for number in range(2)]),
+        {"starved": "request_cpus = 4"},
+    ),
+    "a slice would do": (
+        job(1, gpus=[gpu(0.9, Memory=5000.0)], GPUsSMAverageUsage=0.1),
+        {"small-kernels": None, "smaller-gpu": "gpus_minimum_memory = 6144"},
+    ),
+    "little memory but much work": (job(1, gpus=[gpu(0.95, Memory=5000.0)]), {"fine": None}),
+    "full": (job(1, gpus=[gpu(0.9, Memory=80000.0)]), {"memory-full": "gpus_minimum_memory = 96256"}),
+    "ten minutes of work, then hours of none": (
+        job(1, hours=20, gpus=[1 / 120], detail={"IdleSince": MARCH + 600}),
+        {"went-idle": "allowed_execute_duration = 900"},
+    ),
+    "transfer": (job(1, hours=2, transfer=1, **BUSY), {"slow-transfer": None}),
+    "errors": (job(1, GPUsErrorsUsage="Xid 48", **BUSY), {"gpu-errors": None, "fine": None}),
+    "unmeasured": (job(1, gpus=[None], GPUsReasonUsage="no-counters"), {"unmeasured": None}),
+    "doubtful": (job(1, gpus=[0.0], GPUsReasonUsage="bad-values"), {"unmeasured": None}),
+    "impossible": (stock(1, 53.67), {"unmeasured": None}),
+    "not asked for": (
+        job(1, gpus=[0.0], RequestGPUs=None),
+        {"not-requested": "requirements = (TARGET.GPUs ?: 0) == 0"},
+    ),
+    "short": (job(1, hours=0.01, gpus=[0.0]), {"never-used": "request_gpus = 0", "short-run": None}),
+    "no GPU": (job(1, gpus=[]), {"no-run": None}),
+}
+
+
+@pytest.mark.parametrize("case", ADVICE)
+def test_advice(command, case):
+    ad, expected = ADVICE[case]
+    assert {
+        item["Code"]: item["Submit"] for item in command.report("job 1", [ad], "-json").json["Advice"]
+    } == expected
+    text = command.report("job 1.0", [ad]).out
+    assert all(setting in text for setting in expected.values() if setting)
+
+
+def test_facts_bars_gpus_and_runs(command):
+    first = job(7, hours=2, gpus=[1.0, 1.0], LastRemoteHost="slot1@node2")
+    history, epochs = restarted(
+        first, job(7, at=3, gpus=[0.8, gpu(0.2, 1, Memory=40960.0)], JobBatchName="sweep")
+    )
+    ads = [job(6), history, *epochs]
+    report = command.report("job 7.0", ads, "--json").json
+    assert (report["Name"], report["Status"], report["Utilization"], report["Memory"]) == (
+        "sweep",
+        "completed",
+        0.5,
+        40960,
+    )
+    assert (report["GPUHoursAllocated"], report["GPUHoursUsed"]) == (6, 5)
+    assert [device["Utilization"] for device in report["Devices"]] == [0.8, 0.2]
+    runs = [(run["Machine"], run["Seconds"], run["Utilization"], run["Memory"]) for run in report["Runs"]]
+    assert runs == [("node2", 2 * HOUR, 1, 40000), ("node1", HOUR, 0.5, 40960)]
+    assert f"GPU use      [{'#' * 15}{'.' * 15}] 50%" in command.report("job 7.0", ads).out
+
+
+def test_an_earlier_run_s_figures_are_not_shown(command):
+    first = job(7, gpus=[0.9])
+    history, _ = restarted(
+        first, job(7, at=2, **{name: first[name] for name in first if name.endswith("Usage")})
+    )
+    report = command.report("job 7", [history], "--json").json
+    assert (report["Utilization"], report["Memory"], report["Reason"]) == (None, None, "left-over")
+
+
+def test_ids(command):
+    ads = [job(1), job(1, "user2", GlobalJobId="ap2#1.0#5")]
+    assert "give one of ap1#1.0#" in command.report("job 1.0", ads).err
+    assert command.report("job ap2#1.0#5", ads, "--json").json["Owner"] == "user2"
+    assert command.report("job 1.0", ads, "--json", "-name", "ap2").json["Owner"] == "user2"
+    assert "job 2.0 is not in history" in command.report("job 2", ads).err
+    assert "is not a job id" in command.report("job 1||true", ads).err
+
+
+ODD = [None, "text", -1, 1e300, True, [1], {"A": 1}]
+
+
+@pytest.mark.parametrize("value", ODD)
+def test_no_value_that_an_owner_can_edit_in_breaks_a_report(command, value):
+    whole = job(
+        1,
+        gpus=[gpu(0.5, Profile="1g.10gb", SMAverage=0.1)],
+        CpusUsage=1.0,
+        GPUsEnergyUsage=5.0,
+        EpochAdType="EPOCH",
+    )
+    detail = whole["GPUsDetailUsage"]
+    variants = [
+        {**whole, name: value} for name in whole if name not in ("ClusterId", "ProcId", "GlobalJobId")
+    ]
+    variants += [{**whole, "GPUsDetailUsage": {**detail, name: value}} for name in detail]
+    for name in detail["Devices"][0]:
+        variants.append(
+            {**whole, "GPUsDetailUsage": {**detail, "Devices": [{**detail["Devices"][0], name: value}]}}
+        )
+    ads = [{**ad, "ClusterId": n, "GlobalJobId": f"ap1#{n}.0#1"} for n, ad in enumerate(variants, 1)]
+    rates = command.file("Model,PerHour,PerKWh\n*,1,1\n", "rates.csv")
+    assert command.report("html", ads, "--rates", rates, "--allow-partial").code == 0
+    for ad in ads:
+        result = command.report(f"job {ad['ClusterId']}", [ad])
+        assert "Advice" in result.out or "is not in history" in result.err

@@ -1,0 +1,181 @@
+"""The reports on finished jobs, on real pools with known loads."""
+
+import json
+from decimal import Decimal
+
+import pytest
+from pytest import approx
+
+from tests.reports.ads import HOURS
+from tests.support.cache import CHECKOUT
+from tests.support.nvidia import BUSY_WATTS, IDLE_WATTS, T4
+from tests.support.pool import Pool
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.pool
+
+SECOND_SCHEDD = """
+SECOND = $(SCHEDD)
+SECOND_ARGS = -local-name second -pidfile /tmp/second.pid
+SECOND.SCHEDD_NAME = second
+SECOND.SPOOL = /var/lib/condor/second
+SECOND.SCHEDD_LOG = $(LOG)/SecondLog
+DAEMON_LIST = $(DAEMON_LIST) SECOND
+DC_DAEMON_LIST = + SECOND
+"""
+SLACK = 1.4  # seconds a GPU: with flat scratch, a run's last second may be missed
+PROJECT = 'a"b) || (é'
+FILES = "--history-file", "/var/spool/condor/epoch_history", "/var/spool/condor/history"
+
+
+def report(pool, *words, **options):
+    return pool.run("condor_gpu_monitor", "report", *words, **{"user": "user2", **options})
+
+
+def rows(pool, *words):
+    return json.loads(report(pool, *words, "--json").stdout)
+
+
+def seconds_by_owner(pool, *words):
+    return {row["Owner"]: [row[field] * 3600 for field in HOURS] for row in rows(pool, "usage", *words)}
+
+
+@pytest.fixture(scope="module", params=["23.9", "25-nested"])
+def pool(request):
+    """1.0 uses one of its two GPUs for 8 s. 2.0 is busy for 4 s and is held, then half busy for 6 s."""
+
+    def prepare(pool):
+        pool.shell("install -d -o condor /var/lib/condor/second")
+        # A cent for each GPU-second, and for each joule.
+        pool.write("/etc/rates.csv", "Model,PerHour,PerKWh\nT4,36,36000\n")
+
+    with Pool(request.param, [T4] * 3, SECOND_SCHEDD, prepare=prepare) as pool:
+        project = json.dumps(PROJECT, ensure_ascii=False)
+        pool.submit("8:1,0:2048,0", gpus=2, accounting_group="physics", My_ProjectName=project)
+        script = "if [ -e /tmp/ran ]; then exec gpu_load 6:0.5:512; fi; "
+        script += "gpu_load 4:1:1024; touch /tmp/ran; sleep 99"
+        pool.shell("install -d -m 777 /sim/marks")
+        pool.submit(script=script.replace("/tmp", "/sim/marks"), user="user2")
+        pool.submit(script="true", gpus=0)
+        wait_for(pool.path("/sim/marks/ran").exists, "the first run", 120)
+        pool.run("condor_hold", "2.0")
+        wait_for(lambda: pool.epochs("2.0"), "the eviction")
+        wait_for(lambda: pool.ads("condor_q", "2.0")[0]["RemoteWallClockTime"], "the shadow's exit")
+        pool.run("condor_release", "2.0")
+        pool.wall = {job: pool.history(job)["RemoteWallClockTime"] for job in ("1.0", "2.0", "3.0")}
+        wait_for(lambda: len(pool.ads("condor_status", "-schedd")) == 2, "the second schedd")
+        yield pool
+
+
+def test_usage_follows_from_the_loads(pool):
+    usage = seconds_by_owner(pool)
+    assert usage["user1"] == approx([2 * pool.wall["1.0"], 8, 8, 2 * pool.wall["1.0"] - 16], abs=2 * SLACK)
+    assert usage["user2"][:2] == [approx(pool.wall["2.0"]), approx(7, abs=2 * SLACK)]
+    assert all(sum(parts[1:]) == approx(parts[0]) for parts in usage.values())
+    for by, keys in {"group": {"physics", None}, "project": {PROJECT, None}, "model": {"Tesla T4"}}.items():
+        assert {row[by.title()] for row in rows(pool, "usage", "--by", by)} == keys
+    assert list(
+        seconds_by_owner(pool, "-constraint", f"ProjectName == {json.dumps(PROJECT, ensure_ascii=False)}")
+    ) == ["user1"]
+
+
+def test_files_and_condor_history_s_output_give_what_the_schedd_does(pool):
+    expected = rows(pool, "usage", "--since", "1d")
+    assert rows(pool, "usage", *FILES) == expected
+    for form in "-long", "-json":
+        pool.shell(f"condor_history {form} | gzip > /tmp/jobs; condor_history -epochs {form} > /tmp/runs")
+        assert rows(pool, "usage", "--history-file", "/tmp/jobs", "/tmp/runs") == expected
+
+
+def test_without_the_epoch_history_the_first_run_is_unmeasured(pool):
+    allocated, used, idle, _ = seconds_by_owner(pool, FILES[0], FILES[2])["user2"]
+    assert [allocated, used, idle] == approx([pool.wall["2.0"], 3, 3], abs=SLACK)
+
+
+def test_a_job_s_gpus_runs_and_advice(pool):
+    first, second = rows(pool, "job", "1"), rows(pool, "job", "2.0")
+    assert sorted(gpu["Utilization"] for gpu in first["Devices"]) == approx([0, 1], abs=0.08)
+    assert first["Advice"][0]["Submit"] == "request_gpus = 1"
+    assert [run["Memory"] for run in second["Runs"]] == approx([1024, 512], abs=2)
+    assert second["Utilization"] == approx(0.5, abs=0.09)
+
+
+def test_cost_idle_hours_and_the_page(pool):
+    bill = {row["Owner"]: row for row in rows(pool, "cost", "--rates", "/etc/rates.csv", "--since", "1d")}[
+        "user1"
+    ]
+    held = sum(Decimal(bill[f"Cost{kind}"]) for kind in ("Used", "Idle", "Unmeasured"))
+    assert float(held) == approx(2 * pool.wall["1.0"] / 100, abs=0.011)
+    assert float(bill["CostUsed"]) == approx(0.08, abs=0.02)
+    assert float(bill["CostEnergy"]) == approx(8 * (BUSY_WATTS + IDLE_WATTS) / 100, rel=SLACK / 8)
+    idle = {row["Owner"]: row for row in rows(pool, "idle", "--for", "1d")}["user1"]
+    assert (idle["Kind"], idle["GPUHours"] * 3600) == ("partly-idle", approx(8, abs=SLACK))
+    assert "request_gpus = 1" in pool.shell(idle["Command"])
+    page = report(pool, "html").stdout
+    assert "Tesla T4" in page and "a&#34;b) || (é" in page
+
+
+def test_a_schedd_that_does_not_answer(pool):
+    whole = rows(pool, "usage")
+    pool.shell("kill -STOP $(cat /tmp/second.pid)")
+    try:
+        partial = report(pool, "usage", "--json", "--timeout", "3")
+        refused = report(pool, "cost", "--rates", "/etc/rates.csv", "--timeout", "3", check=False)
+        assert "warning" not in report(pool, "usage", "--name", "node1").stderr
+    finally:
+        pool.shell("kill -CONT $(cat /tmp/second.pid)")
+    assert json.loads(partial.stdout) == whole
+    assert "second@node1 did not answer" in partial.stderr and "PARTIAL" in partial.stderr
+    assert (refused.returncode, refused.stdout) == (1, "") and "second@node1" in refused.stderr
+
+
+def test_a_capped_query_stops_a_bill_until_the_drop_in_lifts_the_cap(pool):
+    def bill():
+        return report(pool, "cost", "--rates", "/etc/rates.csv", "--name", "node1", check=False)
+
+    def value(knob):
+        return pool.shell(f'classad_eval -quiet "$(condor_config_val -schedd {knob})"').split()[-1]
+
+    pool.write(
+        f"{pool.config_dir}/60-cap.conf",
+        "HISTORY_HELPER_MAX_HISTORY = 2\nMAX_HISTORY_ROTATIONS = 90\nJOB_EPOCH_HISTORY =\n",
+    )
+    pool.run("condor_reconfig")
+    refused = wait_for(lambda: (done := bill()).returncode and done, "the cap")
+    assert "caps a query of its history at 2 ads" in refused.stderr
+    pool.run("condor_gpu_monitor", "configure", "--only", "history")
+    pool.run("condor_reconfig")
+    allowed = wait_for(lambda: not (done := bill()).returncode and done, "the drop-in")
+    assert "earlier run" not in allowed.stderr
+    assert [value(knob) for knob in ("MAX_HISTORY_ROTATIONS", "MAX_EPOCH_HISTORY_ROTATIONS")] == ["90", "20"]
+    assert "Maximum history file size is: 104857600" in pool.log("SchedLog")
+    assert pool.history(pool.submit("0.1:0:0"))["MachineAttrGPUs_DeviceName0"] == "Tesla T4"
+
+
+def _objects(text):
+    """adstash writes one after the other."""
+    while text := text.lstrip("[], \n"):
+        value, end = json.JSONDecoder().raw_decode(text)
+        yield value
+        text = text[end:]
+
+
+def test_adstash_keeps_our_figures_numeric(pool):
+    share = CHECKOUT / "condor_gpu_monitor/share"
+    options = "--ad_file /var/spool/condor/history --interface jsonfile --json_dir . --checkpoint_file mark"
+    if pool.kind != "23.9":
+        pool.write("/tmp/fields.json", (share / "adstash-fields.json").read_text())
+        options += " --custom_field_properties /tmp/fields.json"
+    written = pool.shell(
+        f"cd $(mktemp -d); condor_adstash --standalone {options} >&2; "
+        "cat $(grep -l GlobalJobId * | grep -v -i mapping)"
+    )
+    first = next(ad for ad in _objects(written) if ad["ClusterId"] == 1)
+    if pool.kind == "23.9":
+        # This adstash has no setting for it. The index's mapping reads its strings as numbers.
+        mapped = json.loads((share / "adstash-index-mapping.json").read_text())["properties"]
+        assert [float(first[name]) for name in mapped if "idle" in name] == [approx(8, abs=SLACK)]
+    else:
+        assert first["GPUsIdleTimeUsage"] == approx(8, abs=SLACK)
+        assert first["GPUsDetailUsage.Seconds"] == approx(8, abs=SLACK)
+        assert [gpu["MemoryTotal"] for gpu in first["GPUsDetailUsage.Devices"]] == [T4["memory"]] * 2
