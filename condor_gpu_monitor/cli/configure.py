@@ -1,0 +1,66 @@
+"""`configure`: installs and removes our HTCondor drop-ins."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from condor_gpu_monitor.condor import drop_ins
+from condor_gpu_monitor.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    optional = drop_ins.optional_names()
+    parser.add_argument(
+        "--config-dir", metavar="DIR", help="where to put the files (default: the last LOCAL_CONFIG_DIR)"
+    )
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--print", action="store_true", help="print the configuration and change nothing")
+    action.add_argument("--remove", action="store_true", help="remove all our files")
+    action.add_argument(
+        "--show", metavar="FILE", choices=drop_ins.shipped_names(), help="print a shipped file: %(choices)s"
+    )
+    for flag, text in {
+        "--with": "also install an optional drop-in",
+        "--only": "install an optional drop-in without the monitor, as on an access point",
+        "--without": "remove an optional drop-in",
+    }.items():
+        parser.add_argument(
+            flag,
+            dest=f"{flag[2:]}_names",
+            metavar="NAME",
+            action="append",
+            default=[],
+            choices=optional,
+            help=f"{text}: %(choices)s",
+        )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    added, dropped = arguments.with_names + arguments.only_names, arguments.without_names
+    if (arguments.remove or arguments.show) and (added or dropped):
+        raise UserError("--remove and --show go without --with, --only and --without")
+    if set(added) & set(dropped):
+        raise UserError(f"{min(set(added) & set(dropped))} can't be both installed and removed")
+    if arguments.show:
+        print(drop_ins.shipped(arguments.show), end="")
+        return 0
+
+    with_monitor = not (arguments.remove or arguments.only_names or (dropped and not added))
+    files = drop_ins.render(added, with_monitor)
+    if arguments.print:
+        print("\n".join(files.values()), end="")
+        return 0
+
+    folder = arguments.config_dir or drop_ins.default_folder()
+    unwanted = drop_ins.installed(folder) if arguments.remove else map(drop_ins.installed_name, dropped)
+    changes = [drop_ins.install(folder, name, text) for name, text in files.items()]
+    changes += [drop_ins.remove(folder, name) for name in unwanted]
+    print("\n".join(changes) or f"Nothing of ours is in {folder}")
+    for warning in drop_ins.warnings(arguments.config_dir is None) if with_monitor else ():
+        print(f"Warning: {warning}", file=sys.stderr)
+    print(
+        "Next: run condor_reconfig if HTCondor is running"
+        + (", then condor_gpu_monitor diagnose" * with_monitor)
+    )
+    return 0

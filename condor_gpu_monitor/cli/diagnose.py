@@ -1,0 +1,45 @@
+"""`diagnose`: says what is wrong, and what to change."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from condor_gpu_monitor.cli.state_dir import add_state_dir_option
+from condor_gpu_monitor.cli.table import printable
+from condor_gpu_monitor.diagnose.finding import FAIL
+from condor_gpu_monitor.diagnose.job import diagnose_job
+from condor_gpu_monitor.diagnose.node import diagnose_node
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "job", metavar="JOB_ID", nargs="?", help="explain this job's figures, on an access point"
+    )
+    parser.add_argument("--json", "-json", action="store_true", help="print the findings as JSON")
+    parser.add_argument("--name", "-name", metavar="SCHEDD", help="the job's schedd, if not the local one")
+    parser.add_argument("--pool", "-pool", metavar="COLLECTOR", help="that schedd's pool")
+    parser.add_argument(
+        "--local-name", "-local-name", metavar="NAME", default="", help="a second startd's local name"
+    )
+    add_state_dir_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.job is None:
+        findings = diagnose_node(arguments.state_dir, arguments.local_name)
+    else:
+        options = {"-name": arguments.name, "-pool": arguments.pool}
+        findings = diagnose_job(arguments.job, [word for pair in options.items() if pair[1] for word in pair])
+    faults = sum(finding.level == FAIL for finding in findings)
+    if arguments.json:
+        rows = [{**finding._asdict(), "level": finding.level.lower()} for finding in findings]
+        print(json.dumps({"healthy": not faults, "findings": rows}, indent=2))
+        return int(faults > 0)
+    for finding in findings:
+        cause = f" [{finding.cause}]" if finding.cause else ""
+        print(printable(f"{finding.level:<5} {finding.check:<8} {finding.message}{cause}"))
+        if finding.fix:
+            print(printable(f"{'':<14} fix: {finding.fix}"))
+    print(f"\n{faults} fault{'s' * (faults > 1)} found." if faults else "\nNo fault found.")
+    return int(faults > 0)

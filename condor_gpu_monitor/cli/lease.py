@@ -1,0 +1,226 @@
+"""`lease add`, `renew`, `release`, `list`, `log`, `import` and `check`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import pwd
+import time
+from contextlib import AbstractContextManager, suppress
+from itertools import groupby
+
+from condor_gpu_monitor.cli import report_options as options
+from condor_gpu_monitor.cli.lease_gpus import GpuFinder
+from condor_gpu_monitor.cli.report_output import print_json, print_table, warn
+from condor_gpu_monitor.cli.report_sources import present_lease_use, slots_if_any
+from condor_gpu_monitor.cli.table import printable
+from condor_gpu_monitor.leases.book import LeaseBook, changing, reading
+from condor_gpu_monitor.leases.importing import import_leases, read_leases, split_ids
+from condor_gpu_monitor.leases.lease import Lease, checked
+from condor_gpu_monitor.leases.times import parse_time, show_time
+from condor_gpu_monitor.reports.lease_check import check_leases
+from condor_gpu_monitor.reports.lease_use import LEASE_COLUMNS, lease_row
+from condor_gpu_monitor.reports.tables import Column, Table
+
+DAY = 86400
+LOG_COLUMNS = [
+    Column("Lease", "LEASE", str),
+    Column("Time", "TIME", show_time),
+    Column("By", "BY"),
+    Column("Action", "ACTION"),
+    Column("OldEnd", "OLD END", show_time),
+    Column("NewEnd", "NEW END", show_time),
+    Column("Reason", "REASON"),
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", dest="action", required=True)
+    writes, lists = (
+        (options.leases_option, options.json_option),
+        (options.leases_option, options.form_options),
+    )
+
+    add = options.add_action(actions, "add", "reserve GPUs of one machine", _add, _end_options, *writes)
+    add.add_argument("--machine", required=True, help="the machine's name, as in condor_status")
+    add.add_argument(
+        "--gpus", nargs="+", action="extend", default=[], metavar="ID", help="default: all the machine's"
+    )
+    add.add_argument("--owner", help="the account whose jobs are to use them (default: yours)")
+    add.add_argument("--reason", required=True)
+    add.add_argument("--start", default="now", metavar="TIME", help="the expected start (default: now)")
+    add.add_argument("--group", help="an accounting group, whose jobs count as the owner's")
+    add.add_argument("--project", help="for bills by project")
+    add.add_argument("--model", help="the GPUs' model, for bills, where the collector doesn't know it")
+    options.pool_options(add)
+
+    renew = options.add_action(actions, "renew", "put off a lease's expiry", _renew, _end_options, *writes)
+    release = options.add_action(actions, "release", "end a lease now", _release, *writes)
+    for change in renew, release:
+        change.add_argument("id", type=int, metavar="LEASE")
+        change.add_argument("--reason", help="for the log")
+
+    listing = options.add_action(actions, "list", "list the leases that haven't ended", _list, *lists)
+    listing.add_argument("--all", "-all", action="store_true", help="the expired and released ones too")
+
+    log = options.add_action(actions, "log", "list every change, of all leases or of one", _log, *lists)
+    log.add_argument("id", type=int, nargs="?", metavar="LEASE")
+
+    summary = "add the leases of a CSV file, all or none"
+    importing = options.add_action(actions, "import", summary, _import, options.pool_options, *writes)
+    importing.add_argument("file", metavar="FILE")
+    importing.add_argument(
+        "--date-order", choices=["dmy", "mdy"], help="how to read a date such as 01/02/2027"
+    )
+    importing.add_argument("--dry-run", action="store_true", help="check the file, and change nothing")
+
+    summary = "list by owner what is about to expire, overdue or idle; exit 1 if anything is"
+    check = options.add_action(actions, "check", summary, _check, options.source_options, *lists)
+    for flag, default, meaning in ("--within", 2, "of expiry"), ("--idle-for", 1, "without use"):
+        explanation = f"the time {meaning} from which a lease is listed (default: {default}d)"
+        check.add_argument(
+            flag, type=options.duration, default=default * DAY, metavar="DURATION", help=explanation
+        )
+    for filtered in listing, check:
+        filtered.add_argument("--owner", help="only this owner's")
+
+
+def _end_options(parser: argparse.ArgumentParser) -> None:
+    end = parser.add_mutually_exclusive_group(required=True)
+    end.add_argument("--expires", metavar="TIME", help="a date means its 00:00")
+    end.add_argument(
+        "--for", dest="length", type=options.duration, metavar="DURATION", help="such as 12h or 7d"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    arguments.now = int(time.time())
+    code: int = arguments.run(arguments)
+    return code
+
+
+def _user() -> str:
+    # Under sudo, the person is of more use in a log than root is.
+    if os.getuid() == 0 and os.environ.get("SUDO_USER"):
+        return os.environ["SUDO_USER"]
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
+
+
+def _changing(arguments: argparse.Namespace) -> AbstractContextManager[LeaseBook]:
+    return changing(options.leases_path(arguments), _user(), arguments.now)
+
+
+def _end(arguments: argparse.Namespace, counted_from: int) -> int:
+    if arguments.expires is None:
+        return parse_time(f"{arguments.length:.0f}s", counted_from, ahead=True)
+    return parse_time(arguments.expires, arguments.now, ahead=True)
+
+
+def _said(arguments: argparse.Namespace, verb: str, lease: Lease) -> int:
+    if arguments.form == "json":
+        print_json(lease_row(lease, arguments.now))
+    else:
+        gpus = ", ".join(gpu.id for gpu in lease.gpus)
+        times = f"from {show_time(lease.start)} to {show_time(lease.end)}"
+        print(printable(f"{verb} lease {lease.id}: {gpus} of {lease.machine} for {lease.owner}, {times}"))
+    return 0
+
+
+def _add(arguments: argparse.Namespace) -> int:
+    start = parse_time(arguments.start, arguments.now, ahead=True)
+    expires = _end(arguments, start)
+    finder = GpuFinder(options.pool_of(arguments))
+    gpus = finder.find(arguments.machine, split_ids(" ".join(arguments.gpus)), arguments.model)
+    names = (
+        _user() if arguments.owner is None else arguments.owner.strip(),
+        arguments.reason,
+        arguments.machine,
+    )
+    lease = checked(Lease(*names, gpus, start, expires, arguments.group, arguments.project))
+    with _changing(arguments) as book:
+        lease = book.add(lease)
+    warn([*finder.warnings, *(["the lease has already expired"] if expires <= arguments.now else [])])
+    return _said(arguments, "Added", lease)
+
+
+def _renew(arguments: argparse.Namespace) -> int:
+    with _changing(arguments) as book:
+        expires = _end(arguments, max(book.lease(arguments.id).expires, arguments.now))
+        lease = book.renew(arguments.id, expires, arguments.reason)
+    return _said(arguments, "Renewed", lease)
+
+
+def _release(arguments: argparse.Namespace) -> int:
+    with _changing(arguments) as book:
+        lease = book.release(arguments.id, arguments.reason)
+    return _said(arguments, "Released", lease)
+
+
+def _list(arguments: argparse.Namespace) -> int:
+    with reading(options.leases_path(arguments)) as book:
+        rows = [
+            lease_row(lease, arguments.now)
+            for lease in book.leases()
+            if arguments.owner in (None, lease.owner)
+        ]
+    current = [row for row in rows if arguments.all or row["Status"] in ("upcoming", "active")]
+    empty = "There are no current leases; --all lists the past ones." if rows else "There are no leases."
+    print_table(Table("Leases", LEASE_COLUMNS, current, None, empty), arguments.form)
+    return 0
+
+
+def _log(arguments: argparse.Namespace) -> int:
+    with reading(options.leases_path(arguments)) as book:
+        entries = book.log(arguments.id)
+    rows = [{column.field: value for column, value in zip(LOG_COLUMNS, entry)} for entry in entries]
+    print_table(Table("Log", LOG_COLUMNS, rows, None, "There are no leases."), arguments.form)
+    return 0
+
+
+class _DryRun(Exception):
+    """Undoes the transaction."""
+
+
+def _import(arguments: argparse.Namespace) -> int:
+    finder = GpuFinder(options.pool_of(arguments))
+    day_first = arguments.date_order and arguments.date_order == "dmy"
+    leases = read_leases(arguments.file, day_first, arguments.now, finder.find)
+    with suppress(_DryRun), _changing(arguments) as book:
+        imported = import_leases(arguments.file, leases, book)
+        if arguments.dry_run:
+            raise _DryRun
+    warn(finder.warnings)
+    rows = [lease_row(lease, arguments.now) for lease in imported.added]
+    if rows or arguments.form == "json":
+        print_table(Table("Leases", LEASE_COLUMNS, rows), arguments.form)
+    if arguments.form == "text":
+        verb = "Would import" if arguments.dry_run else "Imported"
+        print(f"{verb} {len(rows)} lease(s); {len(imported.present)} were there already.")
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    leases = [lease for lease in options.leases_of(arguments) if arguments.owner in (None, lease.owner)]
+    notes: list[str] = []
+    slots = slots_if_any(arguments, notes) if any(lease.released is None for lease in leases) else None
+    joined, coverage = present_lease_use(arguments, leases, slots, arguments.now)
+    table = check_leases(joined, coverage, arguments.within, arguments.idle_for)
+    warn([*notes, *coverage.gaps])
+    if arguments.form != "text":
+        print_table(table, arguments.form)
+    else:
+        for owner, rows in groupby(table.rows, key=lambda row: row["Owner"]):
+            print(printable(f"{owner}:"))
+            for row in rows:
+                what = (
+                    f"lease {row['Lease']} ({', '.join(row['GPUs'])} of {row['Machine']}, {row['Reason']!r})"
+                )
+                print(
+                    printable(f"  {row['Problem']}: {what} {row['Detail']}"),
+                    f"\n    $ {row['Command']}",
+                    sep="",
+                )
+    return 1 if table.rows else 0

@@ -1,0 +1,69 @@
+"""The command's entry point. It imports only the subcommand that was asked for."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from condor_gpu_monitor import __version__
+from condor_gpu_monitor.errors import UserError
+
+# Each names a module of `cli` that has `add_arguments(parser)` and `run(arguments) -> int`.
+COMMANDS = {
+    "configure": "install or remove the HTCondor configuration",
+    "diagnose": "find out why figures are missing, on this node or for a job",
+    "status": "show each GPU of this node, with its job and health",
+    "pause": "let go of the GPU driver",
+    "resume": "measure again after a pause",
+    "run": "run the monitor",
+    "samples": "query this node's GPU history",
+    "export": "send readings to Prometheus, Cloud Monitoring or OpenTelemetry",
+    "report": "report on jobs, usage, idle GPUs and cost",
+    "lease": "reserve GPUs",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        code = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        if sys.stdout:
+            sys.stdout.flush()
+        return code
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python's last flush must not complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 1
+    except (UserError, OSError) as error:
+        print(f"condor_gpu_monitor: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv:
+        from condor_gpu_monitor.monitor.start import run_without_arguments
+
+        return run_without_arguments()
+
+    import argparse
+
+    parser = argparse.ArgumentParser(
+        prog="condor_gpu_monitor",
+        description="Per-job GPU accounting for HTCondor. With no command, it prints each GPU's ad "
+        "and any polling error until interrupted.",
+    )
+    parser.add_argument("--version", "-version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if name == argv[0]:
+            import_module(f"{__package__}.{name}").add_arguments(subparser)
+    arguments = parser.parse_args(argv)
+    # Users' names may hold bytes that the terminal's encoding lacks.
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    code: int = import_module(f"{__package__}.{argv[0]}").run(arguments)
+    return code

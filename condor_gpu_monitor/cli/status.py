@@ -1,0 +1,106 @@
+"""`status`: each GPU of this node, from the monitor's snapshot."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+
+from condor_gpu_monitor.cli.state_dir import add_state_dir_option, state_dir
+from condor_gpu_monitor.cli.table import format_table, printable
+from condor_gpu_monitor.errors import UserError
+from condor_gpu_monitor.snapshot import MAX_AGE, DeviceEntry, Snapshot, StaleContext, read_snapshot
+
+_WATCH_EVERY = 2.0
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_HEADER = "GPU", "MODEL", "JOB", "OWNER", "USE", "SM", "MEMORY (MiB)", "POWER", "STALE", "HEALTH"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--watch", "-watch", action="store_true", help="repeat until interrupted")
+    parser.add_argument(
+        "--json", "-json", action="store_true", help="print the snapshot; with --watch, one a line"
+    )
+    add_state_dir_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder = state_dir(arguments)
+    if not arguments.watch:
+        snapshot = _current(folder)
+        print(json.dumps(snapshot, indent=2) if arguments.json else render(snapshot))
+        return 0
+    shown = None
+    while True:
+        try:
+            snapshot = _current(folder)
+            text, stream = json.dumps(snapshot) if arguments.json else render(snapshot) + "\n", sys.stdout
+        except UserError as error:
+            text, stream = str(error), sys.stderr
+        if text != shown:
+            print(
+                _CLEAR_SCREEN * (sys.stdout.isatty() and not arguments.json) + text, file=stream, flush=True
+            )
+            shown = text
+        time.sleep(_WATCH_EVERY)
+
+
+def _current(folder: str) -> Snapshot:
+    advice = "; `condor_gpu_monitor diagnose` says why"
+    try:
+        snapshot = read_snapshot(folder)
+    except UserError as error:
+        raise UserError(f"{error}{advice}") from None
+    if time.time() - snapshot["time"] > MAX_AGE:
+        raise UserError(f"the monitor has been silent since {_clock_time(snapshot)}{advice}")
+    return snapshot
+
+
+def _clock_time(snapshot: Snapshot) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(snapshot["time"]))
+
+
+def render(snapshot: Snapshot) -> str:
+    devices = snapshot["devices"]
+    boards = [device for device in devices if not device["parent_id"]]
+    ordered = [d for board in boards for d in devices if board["id"] in (d["id"], d["parent_id"])]
+    title = f"{snapshot['host']}  {_clock_time(snapshot)}" + "  PAUSED" * snapshot["paused"]
+    notes = [f"Stale on {_name(d)}: {_stale(context)}" for d in ordered for context in d["stale_contexts"]]
+    notes += [f"Problem: {subject}: {cause}" for subject, cause in snapshot["problems"].items()]
+    table = format_table(_HEADER, map(_row, ordered), right=(4, 5, 6, 7, 8))
+    return "\n".join([printable(title), table, *[""] * bool(notes), *map(printable, notes)])
+
+
+def _name(device: DeviceEntry) -> str:
+    name = (device["condor_ids"] or [device["id"]])[0]
+    return name[:12] if name.startswith(("GPU-", "MIG-")) and "/" not in name else name
+
+
+def _row(device: DeviceEntry) -> list[str]:
+    metrics, jobs = device["metrics"], device["jobs"]
+
+    def shown(metric: str, form: str) -> str:
+        return format(metrics[metric], form) if metric in metrics else "-"
+
+    xids = "".join(f", Xid {xid}" for xid in device["xids"][-1:])
+    ecc = f", ECC {shown('ecc_uncorrected', '.0f')}" if metrics.get("ecc_uncorrected") else ""
+    return [
+        "  " * bool(device["parent_id"]) + _name(device),
+        device["profile"] or device["model"],
+        ",".join(job["job_id"] for job in jobs) or "-",
+        ",".join(dict.fromkeys(job["owner"] for job in jobs)) or "-",
+        shown("utilization", ".0%"),
+        shown("sm_activity", ".0%"),
+        f"{shown('memory_used', '.0f')} / {shown('memory_total', '.0f')}",
+        shown("power", ".0f") + " W" * ("power" in metrics),
+        str(len(device["stale_contexts"]) or "-"),
+        device["health"] + xids + ecc,
+    ]
+
+
+def _stale(context: StaleContext) -> str:
+    facts = [f"pid {context['pid']} ({context['name'] or '?'}) of {context['owner'] or '?'}"]
+    facts += [f"{context['memory']:.0f} MiB"] if context["memory"] is not None else []
+    facts += [f"{context['age']:.0f} s old"] if context["age"] is not None else []
+    return ", ".join(facts + [f"left by job {context['job_id']}"] * bool(context["job_id"]))
