@@ -1,0 +1,62 @@
+#!/bin/sh
+# Installs what `make test` or `make demo` needs, and says what it changes. Usage: set_up.sh test|demo PYTHON
+set -eu
+purpose=$1 python=$2
+cache=${TEST_CACHE:-/var/tmp/condor_gpu_monitor-tests-0}
+
+if [ "$(id -u)" != 0 ]; then
+    echo "This needs root: it starts real HTCondor pools, each in namespaces of its own." >&2
+    exit 1
+fi
+echo "This keeps virtual environments in the checkout, and up to 6 GB of Debian images in $cache."
+echo "\`make clean\` removes both. HTCondor is installed only inside those images."
+
+packages="ca-certificates debian-archive-keyring debootstrap gcc git iproute2 libc6-dev python3-venv util-linux"
+[ "$purpose" = demo ] || packages="$packages $(cat tests/debian-packages.txt)"
+missing=
+for package in $packages; do
+    dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
+done
+if [ -n "$missing" ]; then
+    echo "Installing on this host, with their services neither started nor enabled:$missing"
+    if [ ! -e /usr/sbin/policy-rc.d ]; then
+        trap 'rm -f /usr/sbin/policy-rc.d' EXIT
+        printf '#!/bin/sh\nexit 101\n' > /usr/sbin/policy-rc.d
+        chmod 755 /usr/sbin/policy-rc.d
+    fi
+    apt-get update -qq || echo "Some package lists could not be updated; going on with the others."
+    # shellcheck disable=SC2086
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing > /dev/null
+    for package in $missing; do
+        case $package in prometheus*) rm -f "/etc/systemd/system/multi-user.target.wants/$package.service" ;; esac
+    done
+fi
+
+# make_venv FOLDER PYTHON
+make_venv() {
+    [ -x "$1/bin/pip" ] || "$2" -m venv "$1"
+    if ! cmp -s setup.cfg "$1/installed.cfg"; then
+        echo "Installing Python packages in $1"
+        "$1/bin/python" -m pip install -q --upgrade pip setuptools
+        "$1/bin/python" -m pip install -q -e ".[test]"
+        cp setup.cfg "$1/installed.cfg"
+    fi
+}
+
+python39() {
+    for candidate in python3.9 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.9*/bin/python "$cache/python39/bin/python"; do
+        "$candidate" -c 'import ensurepip' 2>/dev/null && echo "$candidate" && return
+    done
+    echo "Fetching Python 3.9 into $cache" >&2
+    if command -v micromamba > /dev/null; then
+        micromamba create -q -y -p "$cache/python39" -c conda-forge python=3.9 >&2
+        echo "$cache/python39/bin/python"
+    else
+        .venv/bin/python -m pip install -q uv >&2
+        UV_PYTHON_INSTALL_DIR=$cache/uv .venv/bin/uv python install --no-bin --no-cache 3.9 >&2
+        ls -d "$cache"/uv/cpython-3.9*/bin/python3.9 | head -n 1
+    fi
+}
+
+make_venv .venv "$python"
+[ "$purpose" = demo ] || make_venv .venv39 "$(python39)"
