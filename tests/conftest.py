@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 from hypothesis import settings
@@ -16,3 +17,13 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("pool"):
                 item.add_marker(pytest.mark.skip(reason="a real pool needs root"))
+
+
+@pytest.fixture
+def berlin(monkeypatch):
+    """Local time is one hour ahead of UTC, and two in summer."""
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
+        time.tzset()
+        yield
+    time.tzset()

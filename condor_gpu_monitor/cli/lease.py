@@ -17,10 +17,10 @@ from condor_gpu_monitor.cli.table import printable
 from condor_gpu_monitor.leases.book import LeaseBook, changing, reading
 from condor_gpu_monitor.leases.importing import import_leases, read_leases, split_ids
 from condor_gpu_monitor.leases.lease import Lease, checked
-from condor_gpu_monitor.leases.times import parse_time, show_time
 from condor_gpu_monitor.reports.lease_check import check_leases
 from condor_gpu_monitor.reports.lease_use import LEASE_COLUMNS, lease_row
 from condor_gpu_monitor.reports.tables import Column, Table
+from condor_gpu_monitor.times import parse_second, show_time
 
 DAY = 86400
 LOG_COLUMNS = [
@@ -115,8 +115,8 @@ def _changing(arguments: argparse.Namespace) -> AbstractContextManager[LeaseBook
 
 def _end(arguments: argparse.Namespace, counted_from: int) -> int:
     if arguments.expires is None:
-        return parse_time(f"{arguments.length:.0f}s", counted_from, ahead=True)
-    return parse_time(arguments.expires, arguments.now, ahead=True)
+        return parse_second(f"{arguments.length:.0f}s", counted_from, ahead=True)
+    return parse_second(arguments.expires, arguments.now, ahead=True)
 
 
 def _said(arguments: argparse.Namespace, verb: str, lease: Lease) -> int:
@@ -130,7 +130,7 @@ def _said(arguments: argparse.Namespace, verb: str, lease: Lease) -> int:
 
 
 def _add(arguments: argparse.Namespace) -> int:
-    start = parse_time(arguments.start, arguments.now, ahead=True)
+    start = parse_second(arguments.start, arguments.now, ahead=True)
     expires = _end(arguments, start)
     finder = GpuFinder(options.pool_of(arguments))
     gpus = finder.find(arguments.machine, split_ids(" ".join(arguments.gpus)), arguments.model)

@@ -19,13 +19,13 @@ from condor_gpu_monitor.cli.report_sources import (
 from condor_gpu_monitor.cli.table import printable
 from condor_gpu_monitor.condor.history_coverage import Period
 from condor_gpu_monitor.errors import UserError
-from condor_gpu_monitor.leases.times import show_time
 from condor_gpu_monitor.reports.cost import PAYERS, Bill
 from condor_gpu_monitor.reports.idle_claim import IdleRules, Viewpoint
 from condor_gpu_monitor.reports.idle_now import idle_table
 from condor_gpu_monitor.reports.idle_past import IdlePast
 from condor_gpu_monitor.reports.lease_use import LeaseUse
 from condor_gpu_monitor.reports.usage import KEYS, Usage
+from condor_gpu_monitor.times import show_time
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,9 +14,9 @@ from condor_gpu_monitor.condor.queries import Pool, knob
 from condor_gpu_monitor.errors import UserError
 from condor_gpu_monitor.leases.book import reading
 from condor_gpu_monitor.leases.lease import Lease
-from condor_gpu_monitor.leases.times import parse_duration, parse_time, show_time
 from condor_gpu_monitor.reports.rates import Rates, read_rates
 from condor_gpu_monitor.settings import STANDALONE_STATE_DIR
+from condor_gpu_monitor.times import parse_duration, parse_second, show_time
 
 DEFAULT_LEASES = os.path.join(STANDALONE_STATE_DIR, "leases.db")
 
@@ -116,8 +116,8 @@ def pool_of(arguments: argparse.Namespace) -> Pool:
 
 
 def period_of(arguments: argparse.Namespace, now: float) -> Period:
-    since = -math.inf if arguments.since is None else parse_time(arguments.since, now)
-    until = math.inf if arguments.until is None else parse_time(arguments.until, now)
+    since = -math.inf if arguments.since is None else parse_second(arguments.since, now)
+    until = math.inf if arguments.until is None else parse_second(arguments.until, now)
     if since >= until:
         raise UserError(f"--since, {show_time(since)}, is not before --until, {show_time(until)}")
     return Period(since, until)

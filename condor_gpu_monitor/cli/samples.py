@@ -13,7 +13,7 @@ from condor_gpu_monitor.model import METRICS
 from condor_gpu_monitor.store.history import open_history
 from condor_gpu_monitor.store.queries import Selection
 from condor_gpu_monitor.store.schema import HOURS, MINUTES, SAMPLES, Tier
-from condor_gpu_monitor.store.times import parse_time
+from condor_gpu_monitor.times import parse_time
 
 _STEPS = {"5s": SAMPLES, "1m": MINUTES, "1h": HOURS}
 _TABLE_METRICS = ["utilization", "memory_used", "power", "temperature"]

@@ -24,7 +24,7 @@ from condor_gpu_monitor.condor.queries import Pool
 from condor_gpu_monitor.condor.queries_history import CAP_KNOB, HELD_A_GPU, Reach, job_ads
 from condor_gpu_monitor.condor.queries_parallel import Failure, ask_each
 from condor_gpu_monitor.errors import UserError
-from condor_gpu_monitor.leases.times import show_time
+from condor_gpu_monitor.times import show_time
 
 
 class History:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from condor_gpu_monitor.condor.history_ads import Ad
 from condor_gpu_monitor.condor.history_records import EPOCH, FINISHED, QUEUED
-from condor_gpu_monitor.leases.times import show_time
+from condor_gpu_monitor.times import show_time
 
 # A hole between two files is a gap if it passes both an hour and this many times their longest quiet spell.
 QUIET_FACTOR = 3

@@ -10,7 +10,7 @@ from condor_gpu_monitor.errors import UserError
 from condor_gpu_monitor.leases.book import LeaseBook
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, checked
 from condor_gpu_monitor.leases.sheet import Row, read_sheet
-from condor_gpu_monitor.leases.times import order_of, parse_time
+from condor_gpu_monitor.times import is_time_of_day, order_of, parse_second
 
 COLUMNS = {
     "Owner": ["user", "username", "account", "reserved by", "who"],
@@ -65,8 +65,11 @@ def _lease(row: Row, day_first: bool | None, now: int, find_gpus: FindGpus) -> L
     empty = [column for column in REQUIRED if column not in cells]
     if empty:
         raise UserError(f"it has no {', '.join(empty)}")
-    start = parse_time(cells["Start"], now, ahead=True, day_first=day_first)
-    expires = parse_time(cells["Expires"], start, ahead=True, day_first=day_first)
+    for column in "Start", "Expires":
+        if is_time_of_day(cells[column]):
+            raise UserError(f"its {column}, {cells[column]!r}, has no date")
+    start = parse_second(cells["Start"], now, ahead=True, day_first=day_first)
+    expires = parse_second(cells["Expires"], start, ahead=True, day_first=day_first)
     gpus = find_gpus(cells["Machine"], split_ids(cells.get("GPUs", "")), cells.get("Model"))
     names = cells["Owner"], cells["Reason"], cells["Machine"]
     return checked(Lease(*names, gpus, start, expires, cells.get("Group"), cells.get("Project")))

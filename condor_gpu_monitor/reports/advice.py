@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from condor_gpu_monitor.leases.times import show_duration
 from condor_gpu_monitor.model import IDLE_BELOW
 from condor_gpu_monitor.reports.live import HARMLESS_REASONS
 from condor_gpu_monitor.reports.reasons import explain
 from condor_gpu_monitor.reports.tables import Row, mebibytes, percent
+from condor_gpu_monitor.times import show_duration
 
 UNTOUCHED = 0.01
 STARVED = 0.5

@@ -9,7 +9,6 @@ from condor_gpu_monitor.condor.history_ads import Ad, nested_ads, number, text
 from condor_gpu_monitor.condor.history_coverage import Coverage
 from condor_gpu_monitor.condor.history_records import Gpu
 from condor_gpu_monitor.leases.lease import LeasedGpu
-from condor_gpu_monitor.leases.times import show_time
 from condor_gpu_monitor.reports.cost import cost_of
 from condor_gpu_monitor.reports.idle_claim import (
     KINDS,
@@ -33,6 +32,7 @@ from condor_gpu_monitor.reports.tables import (
     money,
     to_hours,
 )
+from condor_gpu_monitor.times import show_time
 
 # No one is known to have wasted these hours.
 _NO_WASTE = "starting", "unmeasured", "free", "stale-context"

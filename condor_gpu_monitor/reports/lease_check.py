@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from condor_gpu_monitor.condor.history_coverage import Coverage
-from condor_gpu_monitor.leases.times import show_duration, show_time
 from condor_gpu_monitor.reports.lease_use import IDLE, LEASE_COLUMNS, NEVER_STARTED, LeaseUse, Use, lease_row
 from condor_gpu_monitor.reports.tables import Column, Table
+from condor_gpu_monitor.times import show_duration, show_time
 
 COLUMNS = [*LEASE_COLUMNS, Column("Problem"), Column("Detail"), Column("Command")]
 

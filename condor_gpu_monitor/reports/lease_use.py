@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from condor_gpu_monitor.condor.history_coverage import Coverage, Period
 from condor_gpu_monitor.condor.history_records import Gpu, Run
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, gpu_key, same_machine
-from condor_gpu_monitor.leases.times import show_time
 from condor_gpu_monitor.model import IDLE_BELOW
 from condor_gpu_monitor.reports.live import Activity, Slot
 from condor_gpu_monitor.reports.occupancy import LEASE, PRIMARY, Hold, seconds_charged
 from condor_gpu_monitor.reports.shares import device_parts, part_of_device, whole_device
 from condor_gpu_monitor.reports.tables import Column, Row, Table, hours, to_hours
 from condor_gpu_monitor.reports.usage import Tally
+from condor_gpu_monitor.times import show_time
 
 USED, IDLE, NEVER_STARTED, STILL_HELD = "used", "idle", "never-started", "still-held"
 UNMEASURED, UNKNOWN = "unmeasured", "unknown"

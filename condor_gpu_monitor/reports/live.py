@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from condor_gpu_monitor.condor.history_ads import Ad, nested_ads, number, text
 from condor_gpu_monitor.condor.history_records import Gpu, gpu_ids, group_of, read_gpu, within
 from condor_gpu_monitor.leases.lease import LeasedGpu, gpu_key, same_machine
-from condor_gpu_monitor.leases.times import show_time
 from condor_gpu_monitor.model import IDLE_BELOW, OK
 from condor_gpu_monitor.reports.shares import whole_device
+from condor_gpu_monitor.times import show_time
 
 # The monitor refreshes a slot's ad every 30 s at most, and at once when an idle job wakes.
 STALE_AFTER = 120

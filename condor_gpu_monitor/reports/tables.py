@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from condor_gpu_monitor.leases.times import show_duration, show_time
+from condor_gpu_monitor.times import show_duration, show_time
 
 Row = dict[str, Any]
 MISSING = "-"

@@ -2,8 +2,6 @@
 
 import pytest
 
-from condor_gpu_monitor.errors import UserError
-from condor_gpu_monitor.leases.times import parse_time, show_duration
 from tests.reports.ads import DAY, HOUR, MARCH
 
 CLEAN = (
@@ -80,6 +78,7 @@ def test_ambiguous_dates_need_their_order(command):
     [
         (CLEAN + "user3,node1,CUDA1,2026-03-05,2026-03-06,x\n", "line 4: CUDA1 of node1 overlaps line 2"),
         (CLEAN + "user3,node3,CUDA1,2026-03-05,,x\n", "line 4: it has no Expires"),
+        (CLEAN + "user3,node3,CUDA1,14:00,2026-03-06,x\n", "line 4: its Start, '14:00', has no date"),
         (CLEAN + "user3,node3,CUDA1,March,2026-03-06,x\n", "line 4: 'March' is not a time"),
         (CLEAN + 'user3,node3,CUDA1,2026-03-05,2026-03-06,"x\nuser4,node4\n', "line 4: its quotes"),
         (dated("13/03/2026", "03/20/2026"), "day first and others with the month first"),
@@ -88,40 +87,9 @@ def test_ambiguous_dates_need_their_order(command):
         ("", "no header row"),
         (CLEAN + " " * 9_000_000, "larger than 8 MiB"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_one_bad_row_imports_nothing(command, sheet, cause):
     result = run_import(command, sheet)
     assert result.code == 1 and cause in result.err
     assert command("lease", "log", "--json").json == []
-
-
-@pytest.mark.parametrize(
-    "text, hours",
-    [
-        ("2026-03", 0),
-        ("20260301", 0),
-        (str(MARCH), 0),
-        ("2026-03-01T05:00:00Z", 5),
-        ("2026-03-01T05:00+02:00", 3),
-        ("2026-03-01 05:00 UTC+2", 3),
-        ("2026-03-01 05:00 UTC", 5),
-        ("yesterday", 24),
-        ("1d12h", 14),
-        ("2 hours", 48),
-    ],
-)
-def test_times(command, text, hours):
-    assert parse_time(text, MARCH + 50 * HOUR) == MARCH + hours * HOUR
-
-
-@pytest.mark.parametrize(
-    "text", ["", "30", "March 5", "14:00", "2026-03-01 05:00 XYZ", "9" * 400 + "d", "1e99", "inf"]
-)
-def test_what_is_no_time(command, text):
-    with pytest.raises(UserError, match="is not a time"):
-        parse_time(text, MARCH)
-
-
-def test_durations_show_their_two_largest_units():
-    assert [show_duration(seconds) for seconds in (0, 61, 3601, 90061)] == ["0s", "1m 1s", "1h", "1d 1h"]

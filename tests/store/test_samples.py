@@ -173,7 +173,7 @@ def test_no_data_is_said_and_never_zero(capsys, store):
         (["--gpu", "9"], "no GPU '9'; it has 0, 1, 2, 2.3"),
         (["--gpu", "0,"], "--gpu has an empty value"),
         (["--metric", "time); DROP TABLE runs"], "choose from utilization"),
-        (["--since", "soon"], "cannot read the time 'soon'"),
+        (["--since", "soon"], "'soon' is not a time"),
         (["--since", "1h", "--until", "2h"], "--since is not before --until"),
         (["--summary", "--step", "1m"], "--summary takes no --step"),
     ],
