@@ -24,7 +24,7 @@ from condor_gpu_monitor.condor.queries import Pool
 from condor_gpu_monitor.condor.queries_history import CAP_KNOB, HELD_A_GPU, Reach, job_ads
 from condor_gpu_monitor.condor.queries_parallel import Failure, ask_each
 from condor_gpu_monitor.errors import UserError
-from condor_gpu_monitor.times import show_time
+from condor_gpu_monitor.times import show_duration, show_time
 
 
 class History:
@@ -49,6 +49,7 @@ class History:
         coverage, (since, until) = self.coverage, self.period
         bounded = self.period != Period()
         undated = impossible = unrecorded = 0
+        after_update = 0.0
         for run in each_run_once(self._records(brief)):
             if not run.start:
                 undated += 1
@@ -61,6 +62,8 @@ class History:
             if run.reason and run.selected:
                 impossible += run.reason == IMPOSSIBLE
                 unrecorded += run.stands_for if run.reason == NO_RECORD and run.average is None else 0
+            if run.after_update and run.selected:
+                after_update += run.gpus * self.period.overlap(run.end - run.after_update, run.end)
             yield run
         if undated and bounded:
             coverage.gaps.append(f"{undated} run(s) have no dates, and are left out")
@@ -70,6 +73,11 @@ class History:
             coverage.notes.append(
                 f"{unrecorded} earlier run(s) of restarted jobs have no ad in an epoch history, and count "
                 "as unmeasured"
+            )
+        if after_update:
+            coverage.notes.append(
+                f"{show_duration(after_update)} of GPU time came after its jobs' figures were last "
+                "updated, and counts as unmeasured: they still run, or their nodes have flat scratch"
             )
         coverage.finish()
 

@@ -32,6 +32,8 @@ HOLDING_A_SLOT = (2, 6, 7)
 ROUNDING = 1.02
 # How far an execute node's clock may be behind the access point's, in seconds.
 CLOCK_SKEW = 300
+# A run's last second and its starter's exit take up to this long, and are not worth a word.
+WIND_DOWN = 5
 
 # Why a run has no average, beside the monitor's own codes.
 NO_FIGURE = "no-figure"
@@ -81,6 +83,7 @@ class Run(NamedTuple):
     energy: float | None = None
     backfill: bool = False
     figures_start: float | None = None
+    after_update: float = 0.0  # the seconds that it went on after its figures were last computed
     stands_for: int = 1  # runs
 
     def without_figures(self, reason: str) -> Run:
@@ -168,7 +171,7 @@ def read_record(ad: Ad) -> Record | None:
         seconds,
         gpus,
         requested,
-        *_figures(ad, detail, gpus, seconds),
+        *_figures(ad, detail, gpus, start, seconds),
     )
     return Record(run, source, earlier, number(get("jobstartdate")) or 0, ongoing)
 
@@ -197,7 +200,7 @@ def _is_left_over(detail: dict[str, Any], start: float, restarted: bool) -> bool
     return began < start - CLOCK_SKEW or (restarted and middle < start)
 
 
-def _figures(ad: Ad, detail: Any, gpus: float, seconds: float) -> tuple[Any, ...]:
+def _figures(ad: Ad, detail: Any, gpus: float, start: float, seconds: float) -> tuple[Any, ...]:
     """The fields of `Run` from `devices` on."""
     get = ad.get
     if detail is LEFT_OVER or detail is IMPOSSIBLE:
@@ -212,25 +215,24 @@ def _figures(ad: Ad, detail: Any, gpus: float, seconds: float) -> tuple[Any, ...
     listed = detail.get("Devices")
     devices = (listed and tuple(map(read_gpu, nested_ads(listed)))) or _assigned(ad)
     energy = number(get("gpusenergyusage"))
-    own = (energy if energy is not None and energy >= 0 else None), detail.get("Backfill") is True
     began, lasted = number(detail.get("Start")), number(detail.get("Seconds"))
+    after_update = 0.0
+    if detail.get("Final") is False and began and lasted is not None:
+        after_update = seconds - max(began - start, 0) - max(lasted, 0)
+    own = (
+        energy if energy is not None and energy >= 0 else None,
+        detail.get("Backfill") is True,
+        began,
+        after_update if after_update > WIND_DOWN else 0.0,
+    )
     coverage = within(get("gpuscoverageusage", 1), 1)
     if average is None or lasted is None or lasted < 0 or coverage is None:
-        return (
-            devices,
-            (reason or NO_FIGURE) if raw is None else IMPOSSIBLE,
-            None,
-            0.0,
-            None,
-            0.0,
-            *own,
-            began,
-        )
+        return devices, (reason or NO_FIGURE) if raw is None else IMPOSSIBLE, None, 0.0, None, 0.0, *own
     measured = min(lasted, seconds) * coverage
     idle_since, updated = number(detail.get("IdleSince")), number(detail.get("Updated"))
     idle_at_end = min(max(updated - idle_since, 0), measured) if idle_since and updated else 0.0
     sm_average = within(get("gpussmaverageusage"), gpus)
-    return devices, reason, average, measured, sm_average, idle_at_end, *own, began
+    return devices, reason, average, measured, sm_average, idle_at_end, *own
 
 
 def within(value: Any, most: float) -> float | None:

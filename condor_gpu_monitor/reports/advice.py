@@ -50,11 +50,17 @@ def advise(job: Row) -> list[Advice]:
     changes = [*_on_use(job), *_on_memory(job), *_on_transfer(job)]
     if not changes:
         return [*advice, Advice("fine", "The job makes good use of what it requests.")]
-    seconds = job["ProgramSeconds"] or job["Runs"][-1]["Seconds"]
+    seconds = _program_seconds(job) or job["Runs"][-1]["Seconds"]
     if seconds < SHORT_RUN:
         text = f"These figures cover only {show_duration(seconds)}, so start-up may weigh on them."
         changes.append(Advice("short-run", text))
     return advice + changes
+
+
+def _program_seconds(job: Row) -> float | None:
+    """With flat scratch, a job's figures go without an update only while they hold."""
+    seconds: float | None = job["ProgramSeconds"]
+    return None if seconds is None else seconds + job["SecondsAfterUpdate"]
 
 
 def _is_untouched(job: Row) -> bool:
@@ -162,7 +168,7 @@ def _on_memory(job: Row) -> Iterator[Advice]:
 
 
 def _on_transfer(job: Row) -> Iterator[Advice]:
-    wall, program = job["Runs"][-1]["Seconds"], job["ProgramSeconds"]
+    wall, program = job["Runs"][-1]["Seconds"], _program_seconds(job)
     # A running job's figures lag behind its wall time.
     if (
         program is not None
@@ -171,7 +177,7 @@ def _on_transfer(job: Row) -> Iterator[Advice]:
     ):
         text = (
             f"It held its GPU(s) for {show_duration(wall - program)} before and after its program, mostly "
-            "for file "
-            "transfer. Trim transfer_input_files and transfer_output_files, or do more work in each job."
+            "for file transfer. Trim transfer_input_files and transfer_output_files, or do more work in "
+            "each job."
         )
         yield Advice("slow-transfer", text)

@@ -84,8 +84,9 @@ class Bill:
                 weight * (run.seconds - run.measured),
                 joules,
             )
-            if rate and rate.energy and run.energy is None:
-                self._without_energy += weight * run.seconds * (end - start)
+            if rate and rate.energy:
+                unknown = run.seconds if run.energy is None else run.after_update
+                self._without_energy += weight * unknown * (end - start)
             if run.machine and device.id and run.start and count == 1:
                 rank = BACKFILL if run.backfill else PRIMARY
                 self._pending.append(

@@ -178,6 +178,7 @@ def _figures(run: Run | None, ads: list[Ad]) -> Row:
         "MemoryTotal": fullest.get("MemoryTotal"),
         "EnergyKWh": round(run.energy / 3.6e6, 9) if run and run.energy is not None else None,
         "ProgramSeconds": _size(detail.get("Seconds")),
+        "SecondsAfterUpdate": round(run.after_update, 2) if run and detail else None,
         "IdleSeconds": run.idle_at_end if run and detail and run.average is not None else None,
         "Updated": _date(detail.get("Updated")),
         "Monitor": "ours" if detail else "stock" if run and run.average is not None else None,
@@ -221,6 +222,9 @@ def facts(report: Row) -> list[tuple[str, str]]:
         f"{hours(report[column.field])} {str(column.title).lower()}" for column in HOURS_COLUMNS
     )
     seconds, energy, runs = sum(run["Seconds"] for run in report["Runs"]), report["EnergyKWh"], report["Runs"]
+    span = "the latest run"
+    if report["SecondsAfterUpdate"]:
+        span = f"the first {show_duration(report['ProgramSeconds'] or 0)} of {span}"
     lines = {
         "Owner": report["Owner"],
         "Group": report["Group"],
@@ -233,7 +237,7 @@ def facts(report: Row) -> list[tuple[str, str]]:
         + (f", {report['RequestCpus']:g} CPU(s)" if report["RequestCpus"] else ""),
         "Ran": runs and f"{show_duration(seconds)} in {sum(run['Count'] for run in runs)} run(s)",
         "GPU-hours": runs and amounts,
-        "Energy": energy is not None and f"{energy:.3g} kWh in the latest run",
+        "Energy": energy is not None and f"{energy:.3g} kWh in {span}",
         "Figures of": report["Updated"] and show_time(report["Updated"]),
         "Figures by": report["Monitor"] == "stock"
         and "HTCondor's own monitor, whose memory includes the driver's reserve",

@@ -18,6 +18,7 @@ PLAIN = {
     "late peak in a steady job": "24:0.4:500 2:0.4:9000",
     "late change of load": "20:0:700 8:1:700",
     "early peak": "2:0.8:6000 10:0.2:50",
+    "steady": "24:0.5:300",
     "idle": "4:0:0",
     "graphics only": "-k 1 4:0.3:2048",
 }
@@ -172,6 +173,9 @@ def test_print_format(ran):
     assert (owner, gpus, peak) == ("user1", "2", "5000")
     assert float(average) == pytest.approx(1, abs=0.2)
     assert rows[ran.jobs["no GPU"]][3:] == ["-"] * 6
+    # On 23.9 the other jobs' updates refresh this one too.
+    if ran.kind != "23.9":
+        assert rows[ran.jobs["steady"]][9:] == (["(totals", "short)"] if ran.kind == "25-flat" else [])
 
 
 def test_jobs_that_are_stopped_or_run_again(ran):

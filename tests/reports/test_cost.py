@@ -29,6 +29,15 @@ def test_each_kind_of_time_has_its_price(command):
     }
 
 
+def test_time_after_the_last_update_is_named(command):
+    early = job(1, gpus=[1.0, 1.0], detail={"Seconds": 900.0, "Final": False}, GPUsEnergyUsage=3.6e6)
+    last_second = job(2, at=1, detail={"Seconds": 3599.0, "Final": False}, GPUsEnergyUsage=0)
+    result = bill(command, [early, last_second], "Model,PerHour,PerKWh\n*,0,1\n")
+    assert result.by("Owner", "CostEnergy") == {"user1": ("1.00",)}
+    assert "1h 30m of GPU time came after its jobs' figures were last updated" in result.err
+    assert "1.50 GPU-hours have no energy figure" in result.err
+
+
 def test_the_most_exact_rate_applies_and_shares_weigh(command):
     rates = "Model,Profile,PerHour\ndefault,,100\nA10,,50\nA100,,7\nA100*80GB*,,9\nT4,,1\nA100,1g.10gb,0.40\n"
     devices = {

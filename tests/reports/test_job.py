@@ -29,6 +29,14 @@ ADVICE = {
         {"went-idle": "allowed_execute_duration = 900"},
     ),
     "transfer": (job(1, hours=2, transfer=1, **BUSY), {"slow-transfer": None}),
+    "steady after its last update, which is no transfer": (
+        job(1, detail={"Seconds": 8.0, "Final": False}, **BUSY),
+        {"fine": None},
+    ),
+    "nor a short run": (
+        job(1, gpus=[0.0], detail={"Seconds": 8.0, "Final": False}),
+        {"never-used": "request_gpus = 0"},
+    ),
     "errors": (job(1, GPUsErrorsUsage="Xid 48", **BUSY), {"gpu-errors": None, "fine": None}),
     "unmeasured": (job(1, gpus=[None], GPUsReasonUsage="no-counters"), {"unmeasured": None}),
     "doubtful": (job(1, gpus=[0.0], GPUsReasonUsage="bad-values"), {"unmeasured": None}),
@@ -70,6 +78,12 @@ def test_facts_bars_gpus_and_runs(command):
     runs = [(run["Machine"], run["Seconds"], run["Utilization"], run["Memory"]) for run in report["Runs"]]
     assert runs == [("node2", 2 * HOUR, 1, 40000), ("node1", HOUR, 0.5, 40960)]
     assert f"GPU use      [{'#' * 15}{'.' * 15}] 50%" in command.report("job 7.0", ads).out
+
+
+def test_energy_says_when_it_is_of_a_part_of_the_run(command):
+    ad = job(1, hours=2, transfer=1, detail={"Seconds": 600.0, "Final": False}, GPUsEnergyUsage=3.6e5)
+    assert command.report("job 1", [ad], "--json").json["SecondsAfterUpdate"] == 3000
+    assert "0.1 kWh in the first 10m of the latest run" in command.report("job 1", [ad]).out
 
 
 def test_an_earlier_run_s_figures_are_not_shown(command):
