@@ -122,6 +122,7 @@ class Reading(NamedTuple):
     error: str | None = None  # the cause, in words, of a health other than OK
     xids: tuple[int, ...] = ()
     new_ecc_errors: int = 0
+    lists_only_jobs: bool = False  # `processes` lacks those that descend from no starter
 
 
 class Expectation(NamedTuple):

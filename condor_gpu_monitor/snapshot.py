@@ -66,6 +66,7 @@ class DeviceEntry(TypedDict):
     xids: list[int]  # the latest few
     jobs: list[JobEntry]
     stale_contexts: list[StaleContext]
+    lists_all_processes: bool  # if not, there may be stale contexts that can't be seen
 
 
 class SourceEntry(TypedDict):

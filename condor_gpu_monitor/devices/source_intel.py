@@ -102,7 +102,8 @@ class IntelBoard:
         if thorough:
             self._clients.search()
         if self._clients.are_none():
-            return Reading(self.devices[0].id, now, spans, {**gauges, "memory_used": 0.0}, (), "drm", reasons)
+            gauges["memory_used"] = 0.0
+            return Reading(self.devices[0].id, now, spans, gauges, (), "drm", reasons, lists_only_jobs=True)
         reasons["memory_used"] = self._clients.reason or "no-memory-figure"
         return Reading(self.devices[0].id, now, spans, gauges, None, "drm", reasons)
 
@@ -140,7 +141,9 @@ class IntelBoard:
         steps = {metric: span for metric, span in (("utilization", busy), ("power", power)) if span}
         gauges.update({metric: span.value for metric, span in steps.items()})
         spans = {metric: (span,) for metric, span in steps.items()}
-        return Reading(self.devices[0].id, now, spans, gauges, processes, "drm", reasons)
+        return Reading(
+            self.devices[0].id, now, spans, gauges, processes, "drm", reasons, lists_only_jobs=True
+        )
 
     def _busy(
         self,

@@ -88,7 +88,7 @@ def _device_values(device: DeviceEntry, now: float, *, knows_jobs: bool) -> Iter
         yield Value(family, held if family.kind == "gauge" else labels, metrics.get(name))
     if device["xids"]:
         yield Value(_XID, labels, device["xids"][-1])
-    if knows_jobs and is_current(device["updated"], now):
+    if knows_jobs and device["lists_all_processes"] and is_current(device["updated"], now):
         sizes = [context["memory"] for context in device["stale_contexts"]]
         yield Value(_STALE, labels, len(sizes))
         yield Value(_STALE_MEMORY, labels, None if None in sizes else sum(filter(None, sizes)))

@@ -19,6 +19,7 @@ class DeviceState:
         self.answered = clock.now()  # the last word from its board, good or bad
         self.updated: float | None = None
         self.processes: tuple[GpuProcess, ...] = ()
+        self.lists_all_processes = False
         self.xids: list[int] = []
         self.ecc_errors = 0  # since the monitor began
         self.energy: tuple[float, float] | None = None  # the time and value of the last counter reading
@@ -42,6 +43,7 @@ class DeviceState:
 
     def add(self, reading: Reading) -> None:
         self.health, self.error = reading.health, reading.error
+        self.lists_all_processes = reading.processes is not None and not reading.lists_only_jobs
         self.ecc_errors += reading.new_ecc_errors
         if reading.xids:
             self.xids = [*self.xids, *reading.xids][-_MOST_XIDS:]

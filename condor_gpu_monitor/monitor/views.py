@@ -108,6 +108,7 @@ def _device_entry(
         "xids": state.xids,
         "jobs": [job_entry(job) for job in jobs],
         "stale_contexts": stale,
+        "lists_all_processes": state.lists_all_processes,
     }
 
 
@@ -167,15 +168,16 @@ def _status(
         "Power": rounded(metrics.get("power"), 1),
         "Xids": state.xids or None,
         "EccErrors": int(board.metrics.get("ecc_uncorrected", 0)) or None,
-        "StaleContexts": [
-            {
-                "Pid": context["pid"],
-                "Owner": context["owner"],
-                "Name": context["name"],
-                "Age": None if context["age"] is None else int(context["age"]),
-                "Memory": whole_mib(context["memory"]),
-                "JobId": context["job_id"],
-            }
-            for context in largest
-        ],
+        "StaleContexts": list(map(_stale_ad, largest)) if largest or state.lists_all_processes else None,
+    }
+
+
+def _stale_ad(context: StaleContext) -> dict[str, Any]:
+    return {
+        "Pid": context["pid"],
+        "Owner": context["owner"],
+        "Name": context["name"],
+        "Age": None if context["age"] is None else int(context["age"]),
+        "Memory": whole_mib(context["memory"]),
+        "JobId": context["job_id"],
     }

@@ -50,7 +50,7 @@ def node(now):
         device(2, {"power": 90, "temperature": 40}, partitioned=True),
         device(2, {"utilization": 0.9, "graphics_activity": 0.9, "memory_used": 100}, **piece),
         device(3, health="lost", updated=now - 600),
-        device(4, {"utilization": 0.3}, vendor="amd", model="Instinct MI210"),
+        device(4, {"utilization": 0.3}, vendor="amd", model="Instinct MI210", lists_all_processes=False),
     ]
     figures = {
         "GPUsAverageUsage": 0.6,

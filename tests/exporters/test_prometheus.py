@@ -64,6 +64,8 @@ def test_a_shared_gpu_is_counted_once_and_charged_to_no_one(texts):
     assert owners == ['user2"} 1\n\\x\\udcff', "user3"]
     assert "condor_gpu_job_average_busy_devices" not in values_with(found, "job_id", "9.0")
     assert values_with(found, "uuid", T4)["condor_gpu_stale_context_memory_bytes"] == 300 * MIB
+    assert values_with(found, "uuid", H100)["condor_gpu_stale_contexts"] == 0
+    assert "condor_gpu_stale_contexts" not in values_with(found, "uuid", AMD)
 
 
 def test_a_lost_gpu_has_its_health_and_no_readings(texts):

@@ -69,7 +69,7 @@ def test_orphan_is_not_charged_to_the_next_job(mixed):
 def test_stale_contexts_are_published(mixed):
     def contexts():
         [slot] = [ad for ad in mixed.pool.slots(direct=True) if ad["SlotType"] == "Partitionable"]
-        found = {c["Owner"]: c for device in slot["GPUsStatus"] for c in device["StaleContexts"]}
+        found = {c["Owner"]: c for device in slot["GPUsStatus"] for c in device.get("StaleContexts", ())}
         return len(found) == 2 and "JobId" in found["user1"] and found
 
     found = wait_for(contexts, "both stale contexts")

@@ -56,6 +56,7 @@ def device(index=0, metrics=None, **fields):
         "xids": [],
         "jobs": [],
         "stale_contexts": [],
+        "lists_all_processes": True,
         **fields,
     }
 
