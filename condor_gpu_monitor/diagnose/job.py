@@ -10,47 +10,20 @@ from typing import Any
 from condor_gpu_monitor.condor.tools import ToolError, run_tool
 from condor_gpu_monitor.diagnose.finding import Finding, fail, note, ok
 from condor_gpu_monitor.errors import UserError
+from condor_gpu_monitor.reasons import MONITOR_REASONS
 
 _ON_THE_NODE = "run `condor_gpu_monitor diagnose` on {host}"
-# By reason: what it means, and what to do. docs/attributes.md lists them too.
-REASONS = {
-    "not-measured": ("the run was too short to be seen, or the monitor was down", _ON_THE_NODE),
-    "partial": (
-        "part of the run had no reading, so the peak may have been missed",
-        "see GPUMonitorLog on {host}",
-    ),
-    "unknown-device": ("HTCondor's id could not be tied to one device", _ON_THE_NODE),
-    "lost": ("the GPU was lost", _ON_THE_NODE),
-    "hung": ("the GPU hung in a driver call", _ON_THE_NODE),
-    "failing": ("the driver gave errors for the GPU", _ON_THE_NODE),
-    "no-driver": ("the GPU driver was missing or being reloaded", _ON_THE_NODE),
-    "paused": ("an admin had paused the monitor", "run `condor_gpu_monitor resume` on {host}"),
-    "no-counters": (
-        "the device gives no such counter",
-        "for MIG on an A100 or A30, set GPU_MONITOR_DCGM on {host}",
-    ),
-    "no-memory-figure": ("the driver gave no memory figure", _ON_THE_NODE),
-    "no-permission": ("the monitor's user may not read the figure", _ON_THE_NODE),
-    "bad-values": ("the driver gave impossible values, which were dropped", _ON_THE_NODE),
-    "shared": (
-        "others used the device, and the driver can't split its use",
-        "run on a GPU that is not shared",
-    ),
-    "mps": ("MPS charges all its clients' work to its server", "run without MPS, or alone on the GPU"),
-    "idle-power": ("the device read fully busy while it drew idle power", "judge this job by its energy"),
-    "part-of-instance": (
-        "the average is a part of a larger MIG GPU instance",
-        "give each instance one compute instance",
-    ),
-    "throttled": (
-        "the figures moved faster than the collector may be updated",
-        "use nested scratch on {host}",
-    ),
-    "awake-time": (
-        "the average is the time that the GPU was awake, an upper bound",
-        "see the docs on Intel GPUs",
-    ),
-    "energy-estimated": ("the energy is the board's, times the device's share", None),
+# By reason, where there is something better to do than that.
+_FIXES = {
+    "partial": "see GPUMonitorLog on {host}",
+    "paused": "run `condor_gpu_monitor resume` on {host}",
+    "no-counters": "for MIG on an A100 or A30, set GPU_MONITOR_DCGM on {host}",
+    "shared": "run on a GPU that is not shared",
+    "mps": "run without MPS, or alone on the GPU",
+    "idle-power": "judge this job by its energy",
+    "part-of-instance": "give each instance one compute instance",
+    "throttled": "use nested scratch on {host}",
+    "awake-time": "see the docs on Intel GPUs",
 }
 _TOOL_SECONDS = 4.0
 _RUNNING = 2
@@ -134,10 +107,10 @@ def _explain_figures(job_id: str, ad: dict[str, Any], host: str) -> Iterator[Fin
         covered = f"{_number(ad, 'gpuscoverageusage') or 0:.0%} of {_number(detail, 'seconds') or 0:g} s"
         yield ok("job", f"job {job_id} on {host}: {_figures(average, memory)}, measured over {covered}")
     if reason or average is None or memory is None:
-        meaning, fix = REASONS.get(str(reason), ("no known reason is given", _ON_THE_NODE))
+        meaning = MONITOR_REASONS.get(str(reason), "no known reason is given")
         state = "missing" if average is None or memory is None else "doubtful"
         message = f"job {job_id}'s figures are {state} ({reason}): {meaning}"
-        yield fail("job", "reason", message, (fix or _ON_THE_NODE).format(host=host))
+        yield fail("job", "reason", message, _FIXES.get(str(reason), _ON_THE_NODE).format(host=host))
     if detail and detail.get("final") is not True:
         cause = (
             "it is running"
@@ -157,8 +130,8 @@ def _explain_figures(job_id: str, ad: dict[str, Any], host: str) -> Iterator[Fin
             "device", f"{name}: {figures}" + (f", from {device['source']}" if device.get("source") else "")
         )
         for code in str(device.get("reason", "")).split(","):
-            if code in REASONS and code != reason:
-                yield note("device", f"{name}: {REASONS[code][0]} ({code})")
+            if code in MONITOR_REASONS and code != reason:
+                yield note("device", f"{name}: {MONITOR_REASONS[code]} ({code})")
 
 
 def _figures(average: float | None, memory: float | None) -> str:

@@ -7,6 +7,7 @@ import json
 import os
 
 from condor_gpu_monitor.errors import UserError
+from condor_gpu_monitor.files import replace_file
 
 VERSION = 1
 
@@ -56,12 +57,8 @@ class Position:
     def save(self, sent_until: int, destination: str) -> None:
         # Remembered first, so that a full disk does not make this process repeat itself.
         self.sent_until, self.destination = sent_until, destination
-        draft = f"{self.path}.new"
+        saved = {"version": VERSION, "sent_until_ms": sent_until, "destination": destination}
         try:
-            with open(draft, "w") as file:
-                json.dump({"version": VERSION, "sent_until_ms": sent_until, "destination": destination}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, self.path)
+            replace_file(self.path, json.dumps(saved).encode(), durable=True)
         except OSError as error:
             raise UserError(f"cannot write {self.path}: {error.strerror}") from None

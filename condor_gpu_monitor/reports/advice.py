@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from condor_gpu_monitor.model import IDLE_BELOW
+from condor_gpu_monitor.reasons import explain
 from condor_gpu_monitor.reports.live import HARMLESS_REASONS
-from condor_gpu_monitor.reports.reasons import explain
 from condor_gpu_monitor.reports.tables import Row, mebibytes, percent
 from condor_gpu_monitor.times import show_duration
 

@@ -10,8 +10,8 @@ from condor_gpu_monitor.condor.history_ads import Ad, number
 from condor_gpu_monitor.condor.history_records import Gpu, schedd_of
 from condor_gpu_monitor.leases.lease import LeasedGpu
 from condor_gpu_monitor.model import IDLE_BELOW
+from condor_gpu_monitor.reasons import explain
 from condor_gpu_monitor.reports.live import NOT_STARTED, Activity, Slot
-from condor_gpu_monitor.reports.reasons import explain
 from condor_gpu_monitor.reports.tables import mebibytes
 
 # In the order in which they are listed.

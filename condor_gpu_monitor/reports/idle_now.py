@@ -9,6 +9,7 @@ from condor_gpu_monitor.condor.history_ads import Ad, nested_ads, number, text
 from condor_gpu_monitor.condor.history_coverage import Coverage
 from condor_gpu_monitor.condor.history_records import Gpu
 from condor_gpu_monitor.leases.lease import LeasedGpu
+from condor_gpu_monitor.reasons import explain
 from condor_gpu_monitor.reports.cost import cost_of
 from condor_gpu_monitor.reports.idle_claim import (
     KINDS,
@@ -21,7 +22,6 @@ from condor_gpu_monitor.reports.idle_claim import (
 from condor_gpu_monitor.reports.lease_use import NEVER_STARTED, LeaseUse
 from condor_gpu_monitor.reports.live import Slot
 from condor_gpu_monitor.reports.rates import Rates, cents
-from condor_gpu_monitor.reports.reasons import explain
 from condor_gpu_monitor.reports.tables import (
     Column,
     Row,

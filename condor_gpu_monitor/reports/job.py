@@ -20,9 +20,9 @@ from condor_gpu_monitor.condor.history_records import (
 )
 from condor_gpu_monitor.condor.history_runs import runs_of_job
 from condor_gpu_monitor.errors import UserError
+from condor_gpu_monitor.reasons import explain
 from condor_gpu_monitor.reports.advice import advise
 from condor_gpu_monitor.reports.live import Slot
-from condor_gpu_monitor.reports.reasons import explain
 from condor_gpu_monitor.reports.shares import model_name
 from condor_gpu_monitor.reports.tables import Column, Row, Table, duration_column, hours, mebibytes, percent
 from condor_gpu_monitor.reports.usage import HOURS_COLUMNS, Tally

@@ -12,8 +12,9 @@ from condor_gpu_monitor.condor.config import parse_dump
 from condor_gpu_monitor.condor.cron import run_constraint
 from condor_gpu_monitor.condor.slots import honours_update_requests, parse_ads, parse_slots
 from condor_gpu_monitor.condor.tools import ToolError
-from condor_gpu_monitor.diagnose.job import REASONS, explain
+from condor_gpu_monitor.diagnose.job import explain
 from condor_gpu_monitor.model import Job
+from condor_gpu_monitor.reasons import MONITOR_REASONS
 from condor_gpu_monitor.settings import KNOBS, Settings, parse_settings
 from tests.support.cache import CHECKOUT
 
@@ -102,7 +103,7 @@ def test_diagnose_explains_each_documented_reason():
         if row.startswith("| `")
         for code in row.split("|")[1].split("`")[1::2]
     }
-    assert codes == REASONS.keys()
+    assert codes == MONITOR_REASONS.keys()
 
 
 def test_a_daemons_prefix_wins_in_any_order():

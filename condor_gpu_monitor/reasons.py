@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-_EXPLANATIONS = {
-    # The monitor's, as in docs/attributes.md.
+# As in docs/attributes.md.
+MONITOR_REASONS = {
     "not-measured": "the run was too short, has not started, or ran while the monitor was down",
-    "partial": "a part of the run had no readings",
+    "partial": "a part of the run had no readings, so the peak may have been missed",
     "unknown-device": "the monitor can't tell which device this GPU id means",
     "lost": "the GPU was lost",
     "hung": "the GPU's driver stopped answering",
@@ -22,6 +22,10 @@ _EXPLANATIONS = {
     "part-of-instance": "the figure is for a whole MIG instance, of which the job has a part",
     "throttled": "the latest change may be missing from the figures",
     "awake-time": "the figure is the time that the GPU was awake, which is at least its busy time",
+    "energy-estimated": "the energy is the board's, times the device's share",
+}
+_EXPLANATIONS = {
+    **MONITOR_REASONS,
     # The reports' own.
     "no-figure": "the job's ad has no GPU average",
     "impossible": "the job's ad has an impossible GPU average",
