@@ -2,7 +2,7 @@
 
 Before Hopper, DCGM and a profiler such as Nsight share one lock for the whole host, and the first to ask
 keeps it. So we only ever watch fields: a watch fails while a profiler has the lock, and gives blanks after
-`dcgmi profile --pause`, which we never undo.
+`dcgmi profile --pause`, which we never undo. When a profiler starts, we end our watches.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from condor_gpu_monitor.devices.dcgm_output import (
     parse_instances,
 )
 from condor_gpu_monitor.devices.dcgm_process import DcgmError, Dcgmi, Watch
+from condor_gpu_monitor.devices.profilers import Profilers
 from condor_gpu_monitor.model import Device
 
 UNWANTED_AFTER_SECONDS = 10.0
@@ -28,6 +29,8 @@ RECHECK_SECONDS = 60.0
 LONGEST_RETRY_SECONDS = 30.0
 # Long enough not to slip in between two runs of a user's profiler.
 PROFILER_RETRY_SECONDS = 300.0
+# A profiler needs the counters once its program has started CUDA, which takes longer than this.
+_KEEP_EVERY = 0.25
 _ENTITIES_A_WATCH = 64
 _ROW_OVERDUE_SECONDS = 0.7
 
@@ -59,6 +62,7 @@ class Dcgm:
         self._lock = threading.Lock()
         self._models: dict[str, _Model] = {}
         self._wake = threading.Event()
+        self._profilers = Profilers()
         self._keeper: threading.Thread | None = None
 
     @property
@@ -88,19 +92,22 @@ class Dcgm:
             return rows.take() if model.doubts == model.doubts_settled else ({}, {})
 
     def _keep(self) -> None:
+        stay_away_until = 0.0
         while True:
-            if self._wake.wait(1.0):
+            if self._wake.wait(_KEEP_EVERY):
                 time.sleep(0.05)  # for the rest of this poll to say what it wants
                 self._wake.clear()
             with self._lock:
                 models = list(self._models.values())
+            if self._profilers.running():
+                stay_away_until = clock.now() + PROFILER_RETRY_SECONDS
             for model in models:
                 try:
-                    self._tend(model)
+                    self._tend(model, stay_away_until)
                 except Exception as error:  # this thread's end would be a silent end of all counters
                     self._fail(model, str(error) if isinstance(error, DcgmError) else repr(error))
 
-    def _tend(self, model: _Model) -> None:
+    def _tend(self, model: _Model, stay_away_until: float) -> None:
         now = clock.now()
         with self._lock:
             model.asked = {key: at for key, at in model.asked.items() if now - at < UNWANTED_AFTER_SECONDS}
@@ -109,6 +116,10 @@ class Dcgm:
         if not wanted:
             self._stop(model)
             model.error = None
+            return
+        if now < stay_away_until:
+            model.error = "the counters are left to a user's profiler"
+            self._stop(model)
             return
         for watch in model.watches:
             if failure := watch.failure():

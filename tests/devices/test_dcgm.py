@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pytest import approx
 
 from condor_gpu_monitor import clock
 from condor_gpu_monitor.devices import dcgm as product
-from condor_gpu_monitor.devices import dcgm_process
+from condor_gpu_monitor.devices import dcgm_process, profilers
 from condor_gpu_monitor.devices.dcgm_output import ROW_SECONDS, Rows
 from condor_gpu_monitor.model import MIB, Device
 from tests.devices.readings import mean, seconds
@@ -154,6 +155,36 @@ def test_a_profiler_that_has_the_counters_is_left_alone(rig):
         time.sleep(0.1)
     assert len(rig.commands("dmon")) == 1
     assert rig.spans((0, None)) == [] and rig.reasons[0, None][BUSY] == "no-counters"
+
+
+@pytest.mark.parametrize(
+    "script, needs_counters",
+    [
+        ("{} -c 'read end' --counters; :", True),
+        ("exec {} -c 'cat; :' --counters", True),
+        ("{} -c 'cat'", False),
+    ],
+    ids=["as a child", "in its script's place", "only tracing"],
+)
+def test_a_profiler_that_starts_is_given_the_counters(rig, tmp_path, monkeypatch, script, needs_counters):
+    # Not a real profiler's name, which the tests beside this one would see too.
+    name = f"ncu{os.getpid()}"
+    monkeypatch.setitem(profilers.PROFILERS, name, "--counters")
+    monkeypatch.setattr(product, "PROFILER_RETRY_SECONDS", 0.5)
+    profiler = shutil.copy("/bin/sh", tmp_path / name)
+    with subprocess.Popen(["sh", "-c", f"read go; {script.format(profiler)}"], stdin=subprocess.PIPE) as job:
+        rig = rig([T4], [(0, None)])
+        rig.measure(0.2)
+        job.stdin.write(b"go\n")
+        job.stdin.flush()
+        if needs_counters:
+            rig.until(lambda: not running(rig.gpus) and rig.reasons[0, None].get(BUSY) == "no-counters")
+            time.sleep(1)
+            assert "a user's profiler" in rig.dcgm.error and not running(rig.gpus)
+        else:
+            rig.measure(1)
+    rig.measure(0.2)
+    assert len(rig.commands("dmon")) == 1 + needs_counters
 
 
 def test_a_pause_for_a_profiler_is_a_gap_and_is_never_undone(rig):
