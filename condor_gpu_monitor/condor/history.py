@@ -7,13 +7,12 @@ from functools import partial
 
 from condor_gpu_monitor.condor.history_ads import Ad, AdParser, Constraint
 from condor_gpu_monitor.condor.history_coverage import Coverage, Period, Stretch
+from condor_gpu_monitor.condor.history_notes import RunNotes
 from condor_gpu_monitor.condor.history_pieces import file_ads, file_records
 from condor_gpu_monitor.condor.history_records import (
     ATTRIBUTES,
     BRIEF_ATTRIBUTES,
     EPOCH,
-    IMPOSSIBLE,
-    NO_RECORD,
     Record,
     Run,
     read_record,
@@ -24,7 +23,7 @@ from condor_gpu_monitor.condor.queries import Pool
 from condor_gpu_monitor.condor.queries_history import CAP_KNOB, HELD_A_GPU, Reach, job_ads
 from condor_gpu_monitor.condor.queries_parallel import Failure, ask_each
 from condor_gpu_monitor.errors import UserError
-from condor_gpu_monitor.times import show_duration, show_time
+from condor_gpu_monitor.times import show_time
 
 
 class History:
@@ -48,8 +47,8 @@ class History:
         """
         coverage, (since, until) = self.coverage, self.period
         bounded = self.period != Period()
-        undated = impossible = unrecorded = 0
-        after_update = 0.0
+        undated, notes = 0, RunNotes(self.period)
+        groups: dict[str, str] = {}
         for run in each_run_once(self._records(brief)):
             if not run.start:
                 undated += 1
@@ -59,27 +58,31 @@ class History:
                 continue
             elif run.start < coverage.first_run:
                 coverage.first_run = run.start
-            if run.reason and run.selected:
-                impossible += run.reason == IMPOSSIBLE
-                unrecorded += run.stands_for if run.reason == NO_RECORD and run.average is None else 0
-            if run.after_update and run.selected:
-                after_update += run.gpus * self.period.overlap(run.end - run.after_update, run.end)
+            if (run.reason or run.after_update) and run.selected:
+                notes.add(run)
+            # HTCondor's groups have no case.
+            if run.group and (group := groups.setdefault(run.group.lower(), run.group)) != run.group:
+                run = run._replace(group=group)
             yield run
         if undated and bounded:
             coverage.gaps.append(f"{undated} run(s) have no dates, and are left out")
-        if impossible:
-            coverage.notes.append(f"{impossible} run(s) have an impossible average, and count as unmeasured")
-        if unrecorded:
-            coverage.notes.append(
-                f"{unrecorded} earlier run(s) of restarted jobs have no ad in an epoch history, and count "
-                "as unmeasured"
-            )
-        if after_update:
-            coverage.notes.append(
-                f"{show_duration(after_update)} of GPU time came after its jobs' figures were last "
-                "updated, and counts as unmeasured: they still run, or their nodes have flat scratch"
-            )
+        coverage.notes += notes.sentences()
+        if self.files and self.pool.names:
+            self._keep_named_schedds()
         coverage.finish()
+
+    def _is_named(self, schedd: str) -> bool:
+        return any(f"{schedd}.".lower().startswith(f"{name}.".lower()) for name in self.pool.names)
+
+    def _keep_named_schedds(self) -> None:
+        stretches = self.coverage.stretches
+        named = {key: found for key, found in stretches.items() if self._is_named(key[0])}
+        if not named:
+            known = ", ".join(sorted({schedd for schedd, _ in stretches if schedd})) or "none"
+            raise UserError(
+                f"the files have no job of {', '.join(self.pool.names)}; they have jobs of {known}"
+            )
+        self.coverage.stretches = named
 
     def _records(self, brief: bool) -> Iterator[Record]:
         attributes = _union(
@@ -95,9 +98,11 @@ class History:
         return self._read(self._schedd_ads(HELD_A_GPU, attributes, census=True))
 
     def _read(self, ads: Iterable[Ad]) -> Iterator[Record]:
-        constraint = self.constraint
+        constraint, by_name = self.constraint, bool(self.files and self.pool.names)
         for ad in ads:
             record = read_record(ad)
+            if record and by_name and not self._is_named(record.run.schedd):
+                continue
             if record and constraint and not constraint.selects(ad):
                 yield record._replace(run=record.run._replace(selected=False))
             elif record:

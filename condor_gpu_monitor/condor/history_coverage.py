@@ -13,6 +13,7 @@ from condor_gpu_monitor.times import show_time
 # A hole between two files is a gap if it passes both an hour and this many times their longest quiet spell.
 QUIET_FACTOR = 3
 FIRST_CLUSTERS = 100
+_LONGEST_DIP = 100  # ads
 
 
 class Period(NamedTuple):
@@ -24,32 +25,55 @@ class Period(NamedTuple):
 
 
 class Stretch:
-    """The times of one schedd's ads in one file or query."""
+    """The times of one schedd's ads in one file or query, which may run forwards or backwards.
+
+    A job that was left in the queue is recorded among far later ones, and says nothing of their start.
+    So ads before the oldest count only once the file has stayed there, or ends there.
+    """
 
     def __init__(self, name: str, time: float) -> None:
-        self.name, self.first, self.last = name, time, time
-        self.longest_quiet, self.count = 0.0, 0
-        self._previous = time
-        self._first_cluster: object = None
+        self.name, self.last = name, time
+        self._longest_step, self.count = 0.0, 0
+        self._previous, self._step = time, 0.0
+        self._oldest: tuple[float, object] = time, None  # with its cluster
+        self._dip: list[tuple[float, object]] = []
         self._has_first_job = False
 
     def add(self, time: float, ad: Ad) -> None:
-        quiet = abs(time - self._previous)
-        if quiet > self.longest_quiet:
-            self.longest_quiet = quiet
-        self._previous = time
+        step, self._previous = time - self._previous, time
+        # A step that the next one takes back was no quiet spell.
+        if abs(self._step + step) < abs(self._step) / 2:
+            step = 0.0
+        elif abs(self._step) > self._longest_step:
+            self._longest_step = abs(self._step)
+        self._step = step
         self.count += 1
         cluster = ad.get("clusterid")
         if time > self.last:
             self.last = time
-        elif time <= self.first:
-            self.first, self._first_cluster = time, cluster
+        if time <= self._oldest[0]:
+            self._dip.append((time, cluster))
+            if len(self._dip) >= _LONGEST_DIP or self.count == 1:
+                self._oldest, self._dip = self._start(), []
+        elif self._dip:
+            self._dip = []
         if cluster == 1 and ad.get("procid") == 0:
             self._has_first_job = True
 
+    def _start(self) -> tuple[float, object]:
+        return min([*self._dip[-1:], *self._dip[:1], self._oldest], key=lambda ad: ad[0])
+
+    @property
+    def first(self) -> float:
+        return self._start()[0]
+
+    @property
+    def longest_quiet(self) -> float:
+        return max(self._longest_step, abs(self._step))
+
     def is_from_the_start(self) -> bool:
         """Whether it has the schedd's first jobs. If so, rotation has deleted nothing."""
-        oldest = self._first_cluster
+        oldest = self._start()[1]
         return self._has_first_job and isinstance(oldest, int) and oldest <= FIRST_CLUSTERS
 
 
@@ -91,6 +115,10 @@ class Coverage:
             since = min(self.first_run, *lasts)
         until = min(until, max(lasts))
         return Period(since, until) if since <= until else None
+
+    @property
+    def has_queue(self) -> bool:
+        return any(source == QUEUED for _, source in self.stretches)
 
     def has_all_since(self, time: float) -> bool:
         oldest = [stretches[0] for _, stretches, _ in self._by_schedd() if stretches]

@@ -13,6 +13,7 @@ BRIEF_ATTRIBUTES = """
     RequestGpus GpusProvisioned RemoteHost LastRemoteHost
     JobStartDate JobCurrentStartDate CompletionDate EnteredCurrentStatus EpochWriteDate
     EpochAdType ServerTime RemoteWallClockTime LastRemoteWallClockTime NumShadowStarts NumJobStarts
+    NumJobReconnects ShadowBday
     GPUsAverageUsage GPUsCoverageUsage GPUsReasonUsage GPUsDetailUsage
 """.split()  # noqa: SIM905
 ATTRIBUTES = [
@@ -101,6 +102,7 @@ class Record(NamedTuple):
     earlier: float  # the seconds of all the job's runs before this one
     first_start: float
     ongoing: bool
+    reconnected: bool  # a restarted schedd gave the run a second shadow, which `number` counts
 
 
 def schedd_of(global_job_id: str) -> str:
@@ -143,6 +145,11 @@ def read_record(ad: Ad) -> Record | None:
     else:
         seconds = total if starts == 1 else _last_run_seconds(ad, start, total)
         earlier = total - seconds
+    first_start = number(get("jobstartdate")) or 0
+    whole = _reconnected_run(ad, start, first_start, seconds, earlier) if starts > 1 and start else None
+    if whole:
+        seconds, earlier = whole
+        starts = 1 if start == first_start else starts
     if seconds <= 0 and earlier <= 0:
         return None
     seconds = max(seconds, 0)
@@ -173,7 +180,27 @@ def read_record(ad: Ad) -> Record | None:
         requested,
         *_figures(ad, detail, gpus, start, seconds),
     )
-    return Record(run, source, earlier, number(get("jobstartdate")) or 0, ongoing)
+    return Record(run, source, earlier, first_start, ongoing, bool(whole))
+
+
+def _reconnected_run(
+    ad: Ad, start: float, first_start: float, seconds: float, earlier: float
+) -> tuple[float, float] | None:
+    """The true `seconds` and `earlier` of a run that outlived its schedd, or None for any other.
+
+    The schedd books the time before its restart as if it were an earlier run, but keeps the run's start.
+    """
+    is_live = source_of(ad) == EPOCH or ad.get("jobstatus") in HOLDING_A_SLOT
+    completed = number(ad.get("completiondate")) if ad.get("jobstatus") == 4 else None
+    span = (completed or written(ad)) - start
+    if start == first_start and earlier + (0 if is_live else seconds) <= span + WIND_DOWN:
+        # One that was held or removed may have stopped long before its ad was written.
+        return span if is_live or completed else earlier + seconds, 0
+    if not ad.get("numjobreconnects"):
+        return None
+    last_shadow = written(ad) - (number(ad.get("shadowbday")) or start) if is_live else seconds
+    before_restart = span - last_shadow if is_live or completed else 0
+    return (span, max(earlier - before_restart, 0)) if before_restart > WIND_DOWN else None
 
 
 def _last_run_seconds(ad: Ad, start: float, total: float) -> float:

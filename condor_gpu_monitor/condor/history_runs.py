@@ -58,7 +58,10 @@ def each_run_once(records: Iterable[Record]) -> Iterator[Run]:
 
 def runs_of_job(records: Iterable[Record]) -> Iterator[Run]:
     """One job's runs, oldest first. Those with no ad of their own come as one run, for NO_RECORD."""
-    best = {record.run.number: record for record in sorted(records, key=_quality)}
+    ranked = sorted(records, key=_quality)
+    # A reconnected run has ads under the numbers of both its shadows.
+    numbers = {record.run.start: record.run.number for record in ranked if record.reconnected}
+    best = {numbers.get(record.run.start, record.run.number): record for record in ranked}
     ordered = [_timed_by_schedd(best[number], best.get(number + 1)) for number in sorted(best)]
     if not ordered:
         return
@@ -110,7 +113,7 @@ def _repeats(run: Run, previous: Run) -> bool:
 
 def _missing_before(record: Record, previous: Record | None) -> Run | None:
     run = record.run
-    count = run.number - 1 - (previous.run.number if previous else 0)
+    count = run.number - 1 - record.reconnected - (previous.run.number if previous else 0)
     seconds = record.earlier - (previous.earlier + previous.run.seconds if previous else 0)
     if count <= 0 or seconds <= (SLACK_PER_RUN if previous else 0):
         return None
@@ -121,7 +124,12 @@ def _missing_before(record: Record, previous: Record | None) -> Run | None:
         UNKNOWN_GPU._replace(model=device.model, profile=device.profile, share=device.share)
         for device in run.devices
     )
-    end = max(run.start, start + seconds)
+    # Only a first run has a date of its own. Others are spread over the time in which they may have run.
+    end = (
+        start + seconds
+        if count == 1 and not previous and record.first_start
+        else max(run.start, start + seconds)
+    )
     return run.without_figures(NO_RECORD)._replace(
         stands_for=count,
         number=run.number - 1,

@@ -139,8 +139,12 @@ def _own_ad(run: Run | None, ads: list[Ad]) -> Ad:
     """The ad with the run's figures; an empty one if they aren't its own."""
     if not run or run.reason == NO_RECORD or run.reason == LEFT_OVER:
         return {}
-    own = [ad for ad in ads if (record := read_record(ad)) and record.run.number == run.number]
+    own = [ad for ad in ads if (record := read_record(ad)) and _is_same_run(record.run, run)]
     return _latest(own) if own else {}
+
+
+def _is_same_run(one: Run, other: Run) -> bool:
+    return one.number == other.number or one.start == other.start > 0
 
 
 def _figures(run: Run | None, ads: list[Ad]) -> Row:

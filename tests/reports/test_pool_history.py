@@ -152,6 +152,18 @@ def test_a_capped_query_stops_a_bill_until_the_drop_in_lifts_the_cap(pool):
     assert pool.history(pool.submit("0.1:0:0"))["MachineAttrGPUs_DeviceName0"] == "Tesla T4"
 
 
+def test_a_job_that_outlives_its_schedd_is_one_run():
+    with Pool("25-nested", [T4]) as pool:
+        job = pool.submit("30:0.8:1024")
+        pool.wait_until_running(job)
+        pool.shell("sleep 8; condor_restart -daemon schedd")
+        assert pool.history(job)["NumShadowStarts"] == 2
+        for source in (), FILES, FILES[::2]:
+            [row] = rows(pool, "usage", *source)
+            assert (row["Runs"], row["GPUHoursUsed"] * 3600) == (1, approx(24, abs=SLACK))
+            assert 29 < row["GPUHoursAllocated"] * 3600 < 38
+
+
 def _objects(text):
     """adstash writes one after the other."""
     while text := text.lstrip("[], \n"):

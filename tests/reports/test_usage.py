@@ -108,6 +108,60 @@ def test_a_running_job_counts_up_to_the_time_of_its_ad(command):
     assert finished.by("Owner") == {"user1": (4, 2, 2, 0)}
 
 
+def reconnected(ad, after, down=0):
+    """The history, queue and epoch ads of `ad`'s run, had its schedd restarted `after` hours into it."""
+    start, end = ad["JobCurrentStartDate"], ad["CompletionDate"]
+    birth = start + round((after + down) * HOUR)
+    booked = ad["RemoteWallClockTime"] - (end - start) + after * HOUR
+    ad = {**ad, "NumShadowStarts": ad["NumShadowStarts"] + 1, "NumJobReconnects": 1}
+    live = {**ad, "JobStatus": 2, "ShadowBday": birth, "RemoteWallClockTime": booked, "CompletionDate": 0}
+    return (
+        {**ad, "RemoteWallClockTime": booked + end - birth, "LastRemoteWallClockTime": end - birth},
+        {**live, "ServerTime": end},
+        {**live, "EpochWriteDate": end},
+    )
+
+
+@pytest.mark.parametrize("kept", ["H", "Q", "E", "BH", "BQ", "EHB"])
+@pytest.mark.parametrize("earlier", [0, 2])
+def test_a_run_that_outlives_its_schedd_is_one_run(command, kept, earlier):
+    run = job(7, at=5, hours=10, gpus=[0.8])
+    run = restarted(job(7, hours=earlier), run)[0] if earlier else run
+    before = {**run, "JobStatus": 2, "RemoteWallClockTime": earlier * HOUR, "ServerTime": MARCH + 6 * HOUR}
+    ads = dict(zip("HQEB", [*reconnected(run, after=9), before]))
+    result = command.report("usage", [ads[name] for name in kept], "--json")
+    assert result.by("Owner") == {"user1": approx((10 + earlier, 8, 2, earlier))}
+    assert result.json[0]["Runs"] == 1 + bool(earlier)
+    assert command("report", "job", "7", "--json", "--history-file", "history").json["Memory"] == 40000
+
+
+def test_the_gpu_is_held_while_the_schedd_is_down(command):
+    history = reconnected(job(7, hours=10, gpus=[0.8]), after=6, down=3)[0]
+    assert command.report("usage", [history], "--json").by("Owner") == {"user1": approx((10, 8, 2, 0))}
+
+
+def test_a_first_run_with_no_ad_keeps_its_date_and_later_ones_are_a_guess(command):
+    first, second, last = job(7, hours=10), job(7, at=20), job(7, at=24 * 40)
+    april = "--json", "--since", "2026-04"
+    exact = command.report("usage", [restarted(first, last)[0]], *april)
+    assert exact.by("Owner", "GPUHoursAllocated") == {"user1": (1,)} and "guess" not in exact.err
+    assert (
+        "11h of GPU time in earlier runs has no dates"
+        in command.report("usage", [restarted(first, second, last)[0]], *april).err
+    )
+
+
+def test_name_selects_a_schedd_in_files(command):
+    ads = [job(1), job(1, hours=3, GlobalJobId="ap2.example.org#1.0#5")]
+    assert command.report("usage", ads, "--json", "--name", "AP2").by("Owner")["user1"][0] == 3
+    assert "they have jobs of ap1, ap2.example.org" in command.report("usage", ads, "--name", "ap").err
+
+
+def test_groups_have_no_case(command):
+    ads = [job(1, AcctGroup="group_CMS"), job(2, AcctGroup="group_cms")]
+    assert command.report("usage", ads, "--json", "--by", "group").by("Group", "Runs") == {"group_CMS": (2,)}
+
+
 def test_the_same_id_on_two_schedds_is_two_jobs(command):
     assert command.report("usage", [job(1), job(1, GlobalJobId="ap2#1.0#5")], "--json").json[0]["Runs"] == 2
 
