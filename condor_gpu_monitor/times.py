@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 import warnings
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, timedelta, tzinfo
 
 from dateutil import parser, tz
 
@@ -25,10 +25,16 @@ _LONGEST = 100  # characters
 
 def parse_duration(text: str) -> float:
     """Seconds, from such as 90m, 1d12h or 2 weeks."""
+    _refuse_months(text)
     seconds = _duration(text)
     if seconds is None or seconds > _LATEST:
         raise UserError(f"{text!r} is not a duration such as 90m, 12h, 30d or 2w")
     return seconds
+
+
+def _refuse_months(text: str) -> None:
+    if re.fullmatch(r"[\s-]*\d{1,9}\s*M\s*(ago)?", text):
+        raise UserError(f"{text!r} could be minutes or months: write such as 30min or 30d")
 
 
 def _duration(text: str) -> float | None:
@@ -38,11 +44,14 @@ def _duration(text: str) -> float | None:
     return sum(float(count) * _UNITS[unit[0]] for count, unit in re.findall(_PART, text))
 
 
-def parse_time(text: str, now: float, *, ahead: bool = False, day_first: bool | None = None) -> float:
+def parse_time(
+    text: str, now: float, *, ahead: bool = False, day_first: bool | None = None, zone: tzinfo | None = None
+) -> float:
     """A Unix time. A bare duration counts back from `now`, or with `ahead` forward."""
+    _refuse_months(text)
     cleaned = " ".join(text.upper().split())
     try:
-        moment = _moment(cleaned, now, ahead, day_first) if len(cleaned) < _LONGEST else -1
+        moment = _moment(cleaned, now, ahead, day_first, zone) if len(cleaned) < _LONGEST else -1
     except (ValueError, OSError, ArithmeticError, Warning):
         moment = -1
     if not 0 <= moment < _LATEST:
@@ -51,12 +60,14 @@ def parse_time(text: str, now: float, *, ahead: bool = False, day_first: bool | 
     return moment
 
 
-def parse_second(text: str, now: float, *, ahead: bool = False, day_first: bool | None = None) -> int:
+def parse_second(
+    text: str, now: float, *, ahead: bool = False, day_first: bool | None = None, zone: tzinfo | None = None
+) -> int:
     """The same in whole seconds, which are all that HTCondor's dates have."""
-    return int(parse_time(text, now, ahead=ahead, day_first=day_first))
+    return int(parse_time(text, now, ahead=ahead, day_first=day_first, zone=zone))
 
 
-def _moment(text: str, now: float, ahead: bool, day_first: bool | None) -> float:
+def _moment(text: str, now: float, ahead: bool, day_first: bool | None, zone: tzinfo | None) -> float:
     if text == "NOW":
         return now
     length = text.removeprefix("-").removesuffix(" AGO")
@@ -66,8 +77,8 @@ def _moment(text: str, now: float, ahead: bool, day_first: bool | None) -> float
         return float(text.lstrip("@"))
     if re.fullmatch(r"[4-7]\d{4}([.,]\d+)?", text):
         since_epoch = timedelta(seconds=round(float(text.replace(",", ".")) * _UNITS["d"]))
-        return (_SPREADSHEET_EPOCH + since_epoch).timestamp()
-    return _calendar_time(_with_iso_date(text, now, day_first))
+        return (_SPREADSHEET_EPOCH + since_epoch).replace(tzinfo=zone).timestamp()
+    return _calendar_time(_with_iso_date(text, now, day_first), zone)
 
 
 def _with_iso_date(text: str, now: float, day_first: bool | None) -> str:
@@ -83,7 +94,7 @@ def is_time_of_day(text: str) -> bool:
     return bool(_TIME_OF_DAY.fullmatch(text))
 
 
-def _calendar_time(text: str) -> float:
+def _calendar_time(text: str, zone: tzinfo | None) -> float:
     # dateutil reads UTC+2 as POSIX does, two hours behind. People mean ahead.
     text = re.sub(r"(?:UTC|GMT)(?=[+-]\d)", "", text)
     zones = {"UTC": tz.UTC, "Z": tz.UTC} if text.endswith("Z") else None
@@ -94,7 +105,20 @@ def _calendar_time(text: str) -> float:
             parser.parse(text, default=default, tzinfos=zones)
             for default in (datetime(2000, 1, 1), datetime(2004, 3, 2))
         )
-    return one.timestamp() if one == other else -1
+    return one.replace(tzinfo=one.tzinfo or zone).timestamp() if one == other else -1
+
+
+def zone_named(text: str) -> tzinfo | None:
+    """The zone in such as UTC, GMT+2 or Europe/Berlin. None for text that is no zone's name."""
+    is_abbreviation = re.fullmatch(r"[A-Z]{2,3}T", text)
+    if not (
+        is_abbreviation or re.fullmatch(r"(?i:utc|gmt)([+-]\d\d?(:\d\d)?)?|[A-Z][a-z]{3,}(/[A-Z]\w+)+", text)
+    ):
+        return None
+    zone = tz.gettz(text if "/" in text else text.upper())
+    if zone is None:
+        raise UserError(f"{text!r} is no known time zone; write it as UTC+2 or as Europe/Berlin")
+    return zone
 
 
 def _year_first(found: re.Match[str], day_first: bool | None) -> str:

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable
 
+from condor_gpu_monitor.cli.report_output import warn
 from condor_gpu_monitor.condor.history import History
 from condor_gpu_monitor.condor.history_ads import Constraint
 from condor_gpu_monitor.condor.history_coverage import Period
@@ -149,7 +150,10 @@ def leases_of(arguments: argparse.Namespace) -> list[Lease]:
     """A mistyped path must not read as "no leases" in a bill."""
     if arguments.leases and not os.path.exists(arguments.leases):
         raise UserError(f"the lease database {arguments.leases} does not exist")
-    with reading(leases_path(arguments)) as book:
+    path = leases_path(arguments)
+    if path != DEFAULT_LEASES and not os.path.isdir(os.path.dirname(os.path.abspath(path))):
+        warn([f"there are no leases, since the folder of GPU_MONITOR_LEASES = {path} does not exist"])
+    with reading(path) as book:
         return book.leases()
 
 

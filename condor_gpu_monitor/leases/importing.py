@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from datetime import tzinfo
 from typing import NamedTuple
 
 from condor_gpu_monitor.errors import UserError
 from condor_gpu_monitor.leases.book import LeaseBook
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, checked
 from condor_gpu_monitor.leases.sheet import Row, read_sheet
-from condor_gpu_monitor.times import is_time_of_day, order_of, parse_second
+from condor_gpu_monitor.times import is_time_of_day, order_of, parse_second, zone_named
 
 COLUMNS = {
     "Owner": ["user", "username", "account", "reserved by", "who"],
@@ -25,6 +26,7 @@ COLUMNS = {
     "Status": [],
 }
 REQUIRED = "Owner", "Machine", "Start", "Expires", "Reason"
+CALLED_OFF = "released", "cancelled", "canceled", "withdrawn", "rejected", "deleted"
 MAX_SHOWN = 20
 
 # From a machine, the ids that were typed and a model, to the GPUs that they mean.
@@ -43,8 +45,12 @@ def split_ids(text: str) -> list[str]:
 
 
 def read_leases(path: str, day_first: bool | None, now: int, find_gpus: FindGpus) -> dict[int, Lease]:
-    """By line. A row that `lease list --csv` marked as released is passed over."""
-    rows = [row for row in read_sheet(path, COLUMNS, REQUIRED).rows if row.cells.get("Status") != "released"]
+    """By line. A row whose Status calls it off is passed over."""
+    sheet = read_sheet(path, COLUMNS, REQUIRED, free_text=["Reason"])
+    rows = [row for row in sheet.rows if row.cells.get("Status", "").lower() not in CALLED_OFF]
+    start_zone, end_zone = (zone_named(sheet.units[column]) for column in ("Start", "Expires"))
+    # A zone that one header names is the sheet's.
+    zones = start_zone or end_zone, end_zone or start_zone
     if day_first is None:
         orders = {order_of(row.cells.get(column, "")) for row in rows for column in ("Start", "Expires")}
         if {True, False} <= orders:
@@ -53,14 +59,16 @@ def read_leases(path: str, day_first: bool | None, now: int, find_gpus: FindGpus
     leases, problems = {}, []
     for row in rows:
         try:
-            leases[row.line] = _lease(row, day_first, now, find_gpus)
+            leases[row.line] = _lease(row, day_first, zones, now, find_gpus)
         except UserError as error:
             problems.append(f"line {row.line}: {error}")
     _refuse(path, problems)
     return leases
 
 
-def _lease(row: Row, day_first: bool | None, now: int, find_gpus: FindGpus) -> Lease:
+def _lease(
+    row: Row, day_first: bool | None, zones: Sequence[tzinfo | None], now: int, find_gpus: FindGpus
+) -> Lease:
     cells = row.cells
     empty = [column for column in REQUIRED if column not in cells]
     if empty:
@@ -68,8 +76,8 @@ def _lease(row: Row, day_first: bool | None, now: int, find_gpus: FindGpus) -> L
     for column in "Start", "Expires":
         if is_time_of_day(cells[column]):
             raise UserError(f"its {column}, {cells[column]!r}, has no date")
-    start = parse_second(cells["Start"], now, ahead=True, day_first=day_first)
-    expires = parse_second(cells["Expires"], start, ahead=True, day_first=day_first)
+    start = parse_second(cells["Start"], now, ahead=True, day_first=day_first, zone=zones[0])
+    expires = parse_second(cells["Expires"], start, ahead=True, day_first=day_first, zone=zones[1])
     gpus = find_gpus(cells["Machine"], split_ids(cells.get("GPUs", "")), cells.get("Model"))
     names = cells["Owner"], cells["Reason"], cells["Machine"]
     return checked(Lease(*names, gpus, start, expires, cells.get("Group"), cells.get("Project")))

@@ -28,10 +28,19 @@ class Sheet(NamedTuple):
     rows: list[Row]
     delimiter: str
     other_columns: list[str]
+    units: dict[str, str]  # by column, what its header has in brackets
 
 
-def read_sheet(path: str, columns: Mapping[str, Collection[str]], required: Collection[str]) -> Sheet:
-    """`columns` gives each column's other names. Case, spaces, punctuation and (units) don't matter."""
+def read_sheet(
+    path: str,
+    columns: Mapping[str, Collection[str]],
+    required: Collection[str],
+    free_text: Collection[str] = (),
+) -> Sheet:
+    """`columns` gives each column's other names. Case, spaces, punctuation and (units) don't matter.
+
+    A cell of a `free_text` column may start with #, which otherwise makes its row a comment.
+    """
     names = {_simple(name): column for column, others in columns.items() for name in (column, *others)}
     content = _read_text(path)
     closest: set[str | None] = set()
@@ -42,9 +51,11 @@ def read_sheet(path: str, columns: Mapping[str, Collection[str]], required: Coll
             closest = max(closest, set(found) - {None}, key=len)
             if set(required) <= set(found):
                 _refuse_twins(f"{path}, line {line}", header, found)
-                rows = [_row(path, line, cells, found) for line, cells in records if cells != header]
+                data = (record for record in records if not _is_comment(record[1], found[0] in free_text))
+                rows = [_row(path, line, cells, found) for line, cells in data if cells != header]
                 others = [cell for cell, column in zip(header, found) if cell and not column]
-                return Sheet([row for row in rows if row.cells], delimiter, others)
+                units = {name: _unit(cell) for cell, name in zip(header, found) if name}
+                return Sheet([row for row in rows if row.cells], delimiter, others, units)
     lacking = ", ".join(column for column in required if column not in closest)
     raise UserError(f"{path} has no header row with the columns {', '.join(required)}: it lacks {lacking}")
 
@@ -52,7 +63,17 @@ def read_sheet(path: str, columns: Mapping[str, Collection[str]], required: Coll
 def _first_rows(records: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
     # Under the wrong delimiter, quotes don't pair up.
     with suppress(UserError):
-        yield from islice(records, HEADER_WITHIN)
+        yield from islice((record for record in records if not _is_comment(record[1])), HEADER_WITHIN)
+
+
+def _is_comment(cells: list[str], first_is_text: bool = False) -> bool:
+    marked = re.match(r"#\D", cells[0]) or (re.match(r"#\d+\D", cells[0]) and not any(cells[1:]))
+    return bool(marked) and not (first_is_text and any(cells[1:]))
+
+
+def _unit(header: str) -> str:
+    found = re.search(r"[(\[](.*)[)\]]", header[:100])
+    return found[1].strip() if found else ""
 
 
 def _refuse_twins(where: str, header: list[str], columns: list[str | None]) -> None:
@@ -102,9 +123,7 @@ def _records(path: str, content: str, delimiter: str) -> Iterator[tuple[int, lis
     try:
         for record in reader:
             cells = [_cell(cell) for cell in record]
-            if any(cells) and not (
-                cells[0].startswith("#") and not cells[0][1:].isdigit() and len(cells[0]) > 1
-            ):
+            if any(cells):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:

@@ -174,6 +174,12 @@ class Bill:
         ):
             if seconds >= 1:
                 coverage.notes.append(f"{hours(seconds / 3600)} GPU-hours {what}")
+        if not coverage.has_queue:
+            coverage.notes.append(
+                "the files have no job that was still in the queue. Those are not charged, and their "
+                "leased GPUs look unused: add a file of `condor_q -allusers -long`"
+            )
+        coverage.notes += self._rates.warnings()
         return self._table()
 
     def _holds_by_device(self, coverage: Coverage) -> Iterator[Iterable[Hold]]:

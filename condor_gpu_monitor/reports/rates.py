@@ -13,16 +13,18 @@ from condor_gpu_monitor.leases.sheet import read_sheet
 
 COLUMNS = {
     "Model": ["gpu", "gpu model"],
-    "Profile": ["mig", "mig profile"],
+    "Profile": ["mig", "mig profile", "slice", "mig slice", "partition"],
     "PerHour": ["rate", "price", "hourly", "hourly rate", "per gpu hour", "used per hour"],
     "IdlePerHour": ["idle", "idle rate"],
     "UnmeasuredPerHour": ["unmeasured", "unmeasured rate"],
     "ReservedPerHour": ["reserved", "reserved rate"],
-    "PerKWh": ["energy", "energy rate", "kwh"],
+    "PerKWh": ["energy", "energy rate", "kwh", "electricity"],
     "Currency": [],
 }
 _PRICES = "PerHour", "IdlePerHour", "UnmeasuredPerHour", "ReservedPerHour", "PerKWh"
 _SYMBOL = r"[$€£¥]|[A-Z]{3}"
+_OTHER_UNITS = r"\b([mg]?wh|min(ute)?|s(ec(ond)?)?|day|week|month|year|cent|ct|pence)s?\b|¢"
+_REMARKS = "remark|comment|note|description"
 MAX_RATES = 1000
 CENT = Decimal("0.01")
 
@@ -37,6 +39,10 @@ class Rate(NamedTuple):
     energy: Decimal
 
     @property
+    def name(self) -> str:
+        return f"{self.model} {self.profile or ''}".strip()
+
+    @property
     def prices(self) -> tuple[Decimal, ...]:
         return self.used, self.idle, self.unmeasured, self.reserved, self.energy
 
@@ -45,14 +51,15 @@ class Rate(NamedTuple):
             return False
         board = (model or "").lower().partition(" mig ")[0]
         if "*" in self.model:
-            return fnmatchcase(board, self.model.replace("[", "[[]"))
-        # Whole words, so that A10 is not A100.
-        return f" {_words(self.model)} " in f" {_words(board)} "
+            return fnmatchcase(board, "*" + self.model.replace("[", "[[]"))
+        # Whole words, so that A10 is not A100, and in order, so that A100 80GB is A100-SXM4-80GB.
+        words = iter(_words(board))
+        return all(word in words for word in _words(self.model))
 
 
 class Rates:
-    def __init__(self, path: str, rates: list[Rate], currency: str | None) -> None:
-        self.path, self.currency = path, currency
+    def __init__(self, path: str, rates: list[Rate], currency: str | None, ignored: list[str]) -> None:
+        self.path, self.currency, self._ignored = path, currency, ignored
         self._rates = sorted(rates, key=lambda rate: (not rate.profile, -len(rate.model.replace("*", ""))))
         self._found: dict[tuple[str | None, str | None], Rate | None] = {}
 
@@ -63,13 +70,31 @@ class Rates:
             self._found[key] = next((rate for rate in self._rates if rate.matches(model, profile)), None)
         return self._found[key]
 
+    def warnings(self) -> list[str]:
+        """Signs that the file doesn't say what its writer meant, from the GPUs that were priced."""
+        found = [f"{self.path}: the column {name!r} is ignored" for name in self._ignored]
+        unused = [rate for rate in self._rates if rate.name != "*" and rate not in self._found.values()]
+        for (model, profile), rate in self._found.items():
+            if not (model and rate):
+                continue
+            passed_over = [
+                it.name for it in unused if rate.name == "*" or (profile and it.profile and not rate.profile)
+            ]
+            if passed_over:
+                gpu = f"{model.partition(' MIG ')[0]} {profile or ''}".strip()
+                others = ", ".join(passed_over[:10])
+                found.append(
+                    f"{self.path}: {gpu} is priced by the row {rate.name}, while {others} fit no GPU"
+                )
+        return found
+
 
 def cents(amount: Decimal) -> Decimal:
     return amount.quantize(CENT, ROUND_HALF_UP)
 
 
-def _words(name: str) -> str:
-    return " ".join(re.findall(r"[^\W_]+", name))
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name) or [name]
 
 
 def read_rates(path: str) -> Rates:
@@ -78,6 +103,9 @@ def read_rates(path: str) -> Rates:
         # A column of remarks does no harm. One that is a mistyped price would.
         if re.search("hour|rate|price|cost", name.lower()) or get_close_matches(name.title(), COLUMNS):
             raise UserError(f"{path} has the column {name!r}; it may have {', '.join(COLUMNS)}")
+    for name, unit in sheet.units.items():
+        if name in _PRICES and re.search(_OTHER_UNITS, unit.lower()):
+            raise UserError(f"{path}: the column for {name} is in {unit!r}; give prices for an hour or a kWh")
     if not 0 < len(sheet.rows) <= MAX_RATES:
         raise UserError(f"{path} must have 1 to {MAX_RATES} rates")
     rates: dict[tuple[str, str | None], Rate] = {}
@@ -94,8 +122,7 @@ def read_rates(path: str) -> Rates:
         }
         symbols.update(symbol for name in prices for symbol in re.findall(_SYMBOL, cells[name]))
         currencies.update([cells["Currency"]] if "Currency" in cells else [])
-        model = cells.get("Model", "*").lower()
-        key = "*" if model == "default" else model, cells.get("Profile", "").lower() or None
+        key = _model_and_profile(cells)
         if key in rates:
             raise UserError(f"{where}: {' '.join(filter(None, key))} already has a rate")
         used = prices["PerHour"]
@@ -105,7 +132,17 @@ def read_rates(path: str) -> Rates:
     for named in currencies, symbols:
         if len(named) > 1:
             raise UserError(f"{path} has several currencies: {', '.join(sorted(named))}")
-    return Rates(path, list(rates.values()), min(currencies or symbols, default=None))
+    ignored = [name for name in sheet.other_columns if not re.search(_REMARKS, name.lower())]
+    return Rates(path, list(rates.values()), min(currencies or symbols, default=None), ignored)
+
+
+def _model_and_profile(cells: dict[str, str]) -> tuple[str, str | None]:
+    """A slice may also be named as `report usage --by model` names it."""
+    model, profile = cells.get("Model", "*").lower(), cells.get("Profile", "").lower()
+    named = re.fullmatch(r"(.*?)(?:^| )(?:mig )?((?:\dc\.)?\dg\.\d+gb\S*)", model[:200])
+    if named:
+        model, profile = named[1] or "*", profile or named[2]
+    return "*" if model == "default" else model, re.sub(r"^mig[ -]", "", profile) or None
 
 
 def _price(text: str, where: str, delimiter: str) -> Decimal:

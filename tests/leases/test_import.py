@@ -37,6 +37,11 @@ SHEETS = {
     "day first": dated("01.03.2026", "20.03.2026", "02.03.2026 12:00", "03.03.2026"),
     "month first": dated("3/1/26", "3/20/26", "3/2/26 12:00 PM", "3/3/26"),
     "serial dates": dated("46082", "46101", "46083.5", "46084"),
+    "a zone in the header": dated(
+        "2026-03-01 02:00", "46101.083333333", "2026-03-02T12:00Z", "2026-03-03 02:00"
+    ).replace("Start", "Start (UTC+2)"),
+    "called off": CLEAN.replace("Reason", "Reason,Status") + "user3,node1,CUDA0,2026-03-01,1d,x,Cancelled\n",
+    "comments": CLEAN + "#user3,node1,CUDA0,2026-03-01,1d,x\n# 2 more to come\n",
     "words": dated("1 Mar 2026", "20-Mar-26", "March 2 2026 12:00", "12h"),
 }
 
@@ -62,6 +67,12 @@ def test_importing_again_adds_nothing_even_after_a_renewal(command):
     assert "Imported 0 lease(s); 2 were there already" in run_import(command, CLEAN).out
 
 
+@pytest.mark.parametrize("reason", ["#4711 driver test", "#gpu-team"])
+def test_a_reason_may_start_like_a_comment(command, reason):
+    sheet = f"Reason,Owner,Machine,GPUs,Start,Expires\n# booked\n{reason},user1,node1,CUDA0,2026-03-01,1d\n"
+    assert [row["Reason"] for row in run_import(command, sheet, "--json").json] == [reason]
+
+
 def test_a_dry_run_changes_nothing(command):
     assert "Would import 2" in run_import(command, CLEAN, "--dry-run").out
     assert command("lease", "log", "--json").json == []
@@ -84,10 +95,12 @@ def test_ambiguous_dates_need_their_order(command):
         (dated("13/03/2026", "03/20/2026"), "day first and others with the month first"),
         (CLEAN.replace("Reason", "Colour"), "lacks Reason"),
         (CLEAN.replace("GPUs", "User"), "both mean Owner"),
+        (CLEAN.replace("Start", "Start (XYZT)"), "no known time zone"),
+        (CLEAN + "user3,node3,CUDA1,2026-03-05,1M,x\n", "minutes or months"),
         ("", "no header row"),
         (CLEAN + " " * 9_000_000, "larger than 8 MiB"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_one_bad_row_imports_nothing(command, sheet, cause):
     result = run_import(command, sheet)

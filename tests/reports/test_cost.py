@@ -154,6 +154,42 @@ def test_a_missing_rotated_file_is_a_gap_and_no_lease_is_charged_over_it(command
     assert command(*words, first, third, "--since", "2026-03-03").code == 0
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_job_that_was_left_in_the_queue_hides_no_gap(command, order):
+    late = job(4000, at=-24 * 30, gpus=[])
+    refused = bill(command, [*HOURLY[:30], late, *HOURLY[30:]][::order], FLAT, "--since", "2026-02-01")
+    assert refused.code == 1 and "reaches back only to 2026-03-01 01:00" in refused.err
+    files = command.file([*HOURLY[:9], late, *HOURLY[9:20]][::order], "one"), command.file(HOURLY[40:], "two")
+    assert "seems to be missing" in command("report", "usage", "--history-file", *files).err
+
+
+def test_files_that_were_joined_newest_first_reach_back_to_the_oldest(command):
+    joined = [*HOURLY[40:], *HOURLY[:40]]
+    assert totals(command, joined, FLAT, "--since", "2026-03-01T01:00") == {"user1": "59.00"}
+
+
+def test_a_bill_from_files_says_that_it_lacks_the_queue(command):
+    assert "condor_q" in bill(command, [job(1)]).err
+    assert "condor_q" not in bill(command, [job(1), job(2, JobStatus=1)]).err
+
+
+SLICE = job(1, gpus=[gpu(1.0, model=f"{A100} MIG 3g.40gb", Profile="3g.40gb", Share=3 / 7)])
+
+
+@pytest.mark.parametrize(
+    "row", [f"{A100} MIG 3g.40gb,", "A100 3g.40gb,", "3g.40gb,", "A100 80GB,MIG 3g.40gb", "A100*,3G.40GB"]
+)
+def test_a_slice_as_people_name_it(command, row):
+    assert totals(command, [SLICE], f"Model,MIG slice,PerHour\n{row},2\n*,,70\n") == {"user1": "2.00"}
+
+
+def test_rows_and_columns_that_had_no_effect_are_named(command):
+    result = bill(command, [SLICE], "Model,Profile,PerHour,Power,Notes\nA100,3g,2,1,x\nA100,,7\n")
+    assert f"{A100} 3g.40gb is priced by the row a100, while a100 3g fit no GPU" in result.err
+    assert "'Power' is ignored" in result.err and "Notes" not in result.err
+    assert "priced by" not in bill(command, [job(1)], "Model,PerHour\nA100,2\nT4,1\n*,1\n").err
+
+
 def test_a_truncated_record_is_a_gap(command):
     assert bill(command, native(HOURLY)[:-200]).code == 1
 
@@ -182,6 +218,8 @@ def test_rates_as_spreadsheets_save_them(command, rates):
         ("Model,PerHour\n*,1\ndefault,2\n", "already has a rate"),
         ("Model,PerHour,IdelPerHour\n*,1,2\n", "'IdelPerHour'"),
         ("Model,PerHour\nT4,$1\n*,€1\n", "several currencies"),
+        ("Model,PerHour,Energy (per MWh)\n*,1,150\n", "is in 'per MWh'"),
+        ("Model,Price [cents]\n*,150\n", "is in 'cents'"),
         ("Model\n*\n", "lacks PerHour"),
         (b"PK\x03\x04", "save it as CSV"),
     ],
