@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from condor_gpu_monitor.model import IDLE_BELOW
 from condor_gpu_monitor.reasons import explain
-from condor_gpu_monitor.reports.live import HARMLESS_REASONS
+from condor_gpu_monitor.reports.live import is_sure
 from condor_gpu_monitor.reports.tables import Row, mebibytes, percent
 from condor_gpu_monitor.times import show_duration
 
@@ -41,7 +41,9 @@ def advise(job: Row) -> list[Advice]:
     if not job["RequestGpus"]:
         text = "The job asked for no GPU, but took a slot that has one."
         return [*advice, Advice("not-requested", text, "requirements = (TARGET.GPUs ?: 0) == 0")]
-    if job["Utilization"] is None or job["Reason"] not in HARMLESS_REASONS:
+    latest = job["Runs"][-1]
+    measured_part = 1 - latest["GPUHoursUnmeasured"] / (latest["GPUHoursAllocated"] or 1)
+    if job["Utilization"] is None or not is_sure(job["Reason"], measured_part):
         text = f"There is no sure figure to advise from: {explain(job['Reason'] or 'no-figure')}."
         return [
             *advice,

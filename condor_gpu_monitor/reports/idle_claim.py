@@ -122,7 +122,7 @@ def _kind_of_idleness(
     a_moment = average * (number(slot.detail.get("Seconds")) or slot.now - started) < 1
     unused = a_moment or (since is not None and since - started < 1.5 and average < IDLE_BELOW * len(idle))
     if unused and slot.now - started < rules.starting:
-        return "starting", "its program has yet to use the GPU", False
+        return "starting", "its program has done next to nothing on the GPU so far", False
     memory = sum(number(live.status.get("Memory")) or 0 for live in slot.gpus)
     detail += f", with {mebibytes(memory)} in use" if memory else ""
     notes = detail, "it is suspended" if slot.ad.get("activity") == "Suspended" else None, slot.policy_note

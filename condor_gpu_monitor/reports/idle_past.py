@@ -13,6 +13,7 @@ from condor_gpu_monitor.model import IDLE_BELOW
 from condor_gpu_monitor.reports.cost import cost_of
 from condor_gpu_monitor.reports.idle_claim import KINDS, IdleRules
 from condor_gpu_monitor.reports.lease_use import LeaseUse
+from condor_gpu_monitor.reports.live import is_sure
 from condor_gpu_monitor.reports.rates import Rates, cents
 from condor_gpu_monitor.reports.shares import device_parts
 from condor_gpu_monitor.reports.tables import Column, Row, Table, count_column, hours, money, to_hours
@@ -58,7 +59,7 @@ class IdlePast:
         every = [(gpu, count) for gpu, count, _ in parts]
         if not run.requested and (run.average or 0) < below * run.gpus:
             return "not-requested", every, run.seconds * part
-        if run.average is None:
+        if run.average is None or not is_sure(run.reason, run.measured / run.seconds):
             return "unmeasured", every, run.seconds * part
         idle = []
         for gpu, count, average in parts:
@@ -85,7 +86,11 @@ class IdlePast:
             return "partly-idle", idle, run.measured * part
         if run.average >= IDLE_BELOW * run.gpus:
             return "barely-used", idle, run.measured * part
-        return "starting" if run.measured < self._rules.starting else "never-used", idle, run.measured * part
+        return (
+            "starting" if run.measured + run.after_update < self._rules.starting else "never-used",
+            idle,
+            run.measured * part,
+        )
 
     def table(self, leases: LeaseUse, coverage: Coverage, rates: Rates | None) -> Table:
         leases.note_unknown(coverage)

@@ -22,6 +22,11 @@ NOT_STARTED = "not-started"
 HARMLESS_REASONS = None, "partial", "no-memory-figure"
 
 
+def is_sure(reason: str | None, measured_part: float) -> bool:
+    """Whether a run's averages say enough about all of it to judge it by."""
+    return reason in HARMLESS_REASONS and (reason != "partial" or measured_part >= 0.5)
+
+
 class LiveGpu(NamedTuple):
     gpu: Gpu  # its averages are the run's
     status: dict[str, Any]  # its ad in GPUsStatus

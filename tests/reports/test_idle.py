@@ -125,3 +125,9 @@ def test_kinds_over_a_history(command):
     assert command(*result.json[0]["Command"].split()[1:], "--json").json["Owner"] == "user2"
     last = command.report("idle", ads, "--json", "--for", "2h", "--until", "2026-03-01T10:00")
     assert last.by("Owner", "GPUHours") == {"user2": (2,), "user3": (2,)}
+
+
+@pytest.mark.parametrize("reason, coverage", [("throttled", 1.0), ("partial", 0.01)])
+def test_a_past_run_with_doubtful_figures_is_not_called_idle(command, reason, coverage):
+    ad = job(1, hours=10, gpus=[0.0], GPUsReasonUsage=reason, GPUsCoverageUsage=coverage)
+    assert command.report("idle", [ad], "--json").by("Kind", "GPUHours") == {"unmeasured": (10,)}

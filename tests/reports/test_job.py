@@ -40,6 +40,11 @@ ADVICE = {
     "errors": (job(1, GPUsErrorsUsage="Xid 48", **BUSY), {"gpu-errors": None, "fine": None}),
     "unmeasured": (job(1, gpus=[None], GPUsReasonUsage="no-counters"), {"unmeasured": None}),
     "doubtful": (job(1, gpus=[0.0], GPUsReasonUsage="bad-values"), {"unmeasured": None}),
+    "hardly measured": (
+        job(1, gpus=[0.0], GPUsReasonUsage="partial", GPUsCoverageUsage=0.01),
+        {"unmeasured": None},
+    ),
+    "mostly measured": (job(1, GPUsReasonUsage="partial", GPUsCoverageUsage=0.9, **BUSY), {"fine": None}),
     "impossible": (stock(1, 53.67), {"unmeasured": None}),
     "not asked for": (
         job(1, gpus=[0.0], RequestGPUs=None),
