@@ -12,6 +12,7 @@ from pathlib import Path
 
 import condor_gpu_monitor
 from condor_gpu_monitor.condor.config import read_knobs
+from condor_gpu_monitor.condor.policy_knobs import policy_complaints
 from condor_gpu_monitor.condor.tools import ToolError, ToolMissing
 from condor_gpu_monitor.errors import UserError
 from condor_gpu_monitor.files import replace_file
@@ -142,7 +143,7 @@ def warnings(check_effect: bool) -> list[str]:
             f"user condor can't enter {closed}, so the startd can't run the monitor. Install it under /opt"
         )
     try:
-        knobs = read_knobs("GPU_MONITOR$|STARTD_CRON_") if check_effect else None
+        knobs = read_knobs("GPU_MONITOR|STARTD_CRON_") if check_effect else None
     except ToolError as error:
         return [*found, str(error)]
     if knobs and not knobs.get("STARTD_CRON_GPUS_MONITOR_EXECUTABLE"):
@@ -153,4 +154,4 @@ def warnings(check_effect: bool) -> list[str]:
         knobs.get("GPU_MONITOR") != program() or CRON_JOB not in knobs.get("STARTD_CRON_JOBLIST", "")
     ):
         found.append("a later file overrides our settings; condor_gpu_monitor diagnose names it")
-    return found
+    return [*found, *policy_complaints(knobs or {})]

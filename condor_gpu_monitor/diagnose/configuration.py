@@ -11,6 +11,7 @@ from condor_gpu_monitor.condor import drop_ins
 from condor_gpu_monitor.condor.config import NodeConfig, parse_dump
 from condor_gpu_monitor.condor.drop_ins import CRON_JOB
 from condor_gpu_monitor.condor.job_attributes import NOT_MEASURED
+from condor_gpu_monitor.condor.policy_knobs import policy_complaints
 from condor_gpu_monitor.condor.slots import Slots, honours_update_requests
 from condor_gpu_monitor.condor.tools import run_tool
 from condor_gpu_monitor.diagnose.finding import Finding, fail, note, ok
@@ -62,7 +63,7 @@ def _is_ours(program: str) -> bool:
 
 
 def check_configuration(config: NodeConfig, startd: Knobs) -> Iterator[Finding]:
-    for complaint in config.settings()[1]:
+    for complaint in *config.settings()[1], *policy_complaints(startd.values):
         yield fail("config", "bad-knob", complaint, "correct the knob, then run condor_reconfig")
     program, installed = startd.get("GPU_MONITOR"), is_accounting(startd)
     if not installed and _is_ours(program):

@@ -28,6 +28,8 @@ SETTINGS = {
     "STARTD.GPU_MONITOR = /gone/condor_gpu_monitor": ("program-missing", "/gone/"),
     "STARTD_CRON_GPUs_MONITOR_METRICS = SUM:GPUs": ("not-forwarded", "GPUsMemoryUsage"),
     "STARTER_NESTED_SCRATCH = false\nSTARTER_INITIAL_UPDATE_INTERVAL = 8": ("late-starter", "zz-site.conf"),
+    "GPU_MONITOR_IDLE_HOLD_AFTER = 2h": ("bad-knob", "number of seconds"),
+    "GPU_MONITOR_IDLE_EXEMPT = Owner ==": ("bad-knob", "not a ClassAd expression"),
     "GPU_MONITOR_DCGM = maybe": ("bad-knob", "true or false"),
     "GPU_MONITOR_DCGM = true": ("dcgm", "dcgmi"),
     "GPU_MONITOR_DEVICE_MAP = GPU-4e80d497=0000:99:00.0": ("unknown-id", "GPU-4e80d497"),
