@@ -50,6 +50,7 @@ class Run(NamedTuple):
     global_job_id: str
     start: int
     time: int
+    slot: str  # a parallel job's nodes may start at once
     entry: str  # JSON
 
 
@@ -93,8 +94,10 @@ def short_name(device: Mapping[str, Any]) -> str:
 
 
 def finished_run(run: RunEntry) -> Run:
-    name = run["global_job_id"].encode(errors="backslashreplace").decode()
-    return Run(name, _ms(run["start"]), _ms(run["end"] or run["start"]), _json(run))
+    name, slot = (
+        text.encode(errors="backslashreplace").decode() for text in (run["global_job_id"], run["slot"])
+    )
+    return Run(name, _ms(run["start"]), _ms(run["end"] or run["start"]), slot, _json(run))
 
 
 def _values(metrics: dict[str, float], memory_peak: float | None) -> list[int | None]:

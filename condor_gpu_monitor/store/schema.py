@@ -75,7 +75,7 @@ MIGRATIONS = (
         "CREATE TABLE progress (latest INTEGER)",
         "INSERT INTO progress VALUES (NULL)",
         "CREATE TABLE runs (global_job_id TEXT NOT NULL, start INTEGER NOT NULL, time INTEGER NOT NULL, "
-        "entry TEXT NOT NULL, UNIQUE (global_job_id, start))",
+        "slot TEXT NOT NULL, entry TEXT NOT NULL, UNIQUE (global_job_id, start, slot))",
         "CREATE INDEX runs_by_time ON runs (time)",
     ),
 )

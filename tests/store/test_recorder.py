@@ -54,10 +54,12 @@ def test_closing_writes_all_and_the_later_run_wins(capsys, tmp_path):
     monitor.add(5)
     for start, average in (T0, None), (T0, 0.5), (T0 + 12, 0.7):
         monitor.recorder.add_run(run(start, start + 10, attributes={"GPUsAverageUsage": average}))
+    other_node = {**run(T0, T0 + 11, attributes={"GPUsAverageUsage": 0.6}), "slot": "slot2"}
+    monitor.recorder.add_run(other_node)
     monitor.add(1)
     assert monitor.stop() == monitor.times
     runs = samples_json(capsys, tmp_path, "--runs", "--job", "7.0")
-    assert [entry["attributes"]["GPUsAverageUsage"] for entry in runs] == [0.5, 0.7]
+    assert [entry["attributes"]["GPUsAverageUsage"] for entry in runs] == [0.5, 0.6, 0.7]
     assert monitor.problems == []
 
 
