@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterator
 from typing import Any, TypedDict
 
 from condor_gpu_monitor.errors import UserError
@@ -15,6 +16,10 @@ FILE_NAME = "snapshot.json"
 VERSION = 1
 # An older snapshot, or an older reading in one, does not describe the present.
 MAX_AGE = 15.0
+_JSON_TYPES: dict[str, tuple[type, ...]] = {
+    "float": (float, int),
+    **{kind.__name__: (kind,) for kind in (str, int, bool, list, dict)},
+}
 
 
 class JobEntry(TypedDict):
@@ -102,7 +107,25 @@ def read_snapshot(state_dir: str) -> Snapshot:
         raise UserError(f"{path} is damaged: {error}") from None
     if not isinstance(snapshot, dict) or snapshot.get("version") != VERSION:
         raise UserError(f"{path} is not a snapshot of version {VERSION}")
-    missing = sorted(Snapshot.__annotations__.keys() - snapshot.keys())
-    if missing:
-        raise UserError(f"{path} is damaged: it lacks {', '.join(missing)}")
+    flaw = next(_flaws(snapshot, "Snapshot", "it"), None)
+    if flaw:
+        raise UserError(f"{path} is damaged: {flaw}")
     return snapshot
+
+
+def _flaws(value: Any, annotation: str, name: str) -> Iterator[str]:
+    """Goes by the text of the annotations above, which Python 3.9 can't evaluate."""
+    if annotation == "Any" or (value is None and annotation.endswith(" | None")):
+        return
+    kind, _, members = annotation.removesuffix(" | None").removesuffix("]").partition("[")
+    if type(value) not in _JSON_TYPES.get(kind, (dict,)) or (kind == "float" and not abs(value) < 1e18):
+        yield f"{name} is no {kind}"
+    elif members:
+        for member in value.values() if kind == "dict" else value:
+            yield from _flaws(member, members.removeprefix("str, "), f"one of {name}")
+    elif kind not in _JSON_TYPES:
+        for field, hint in globals()[kind].__annotations__.items():
+            if field in value:
+                yield from _flaws(value[field], hint.__forward_arg__, field)
+            else:
+                yield f"{name} lacks {field}"

@@ -87,6 +87,22 @@ def test_status_pause_and_a_second_monitor(tmp_path):
     assert (old.returncode, old.stdout) == (1, "") and "silent since" in old.stderr
 
 
+def test_status_names_the_damage_to_a_snapshot(tmp_path):
+    with standalone(Gpus(tmp_path, [T4]), tmp_path) as monitor:
+        monitor.devices()
+    snapshot = tmp_path / "state/snapshot.json"
+    whole = snapshot.read_text()
+    for pattern, damage, words in [
+        (r'"time": [\d.]+', '"time": "x"', "time is no float"),
+        (r'"time": [\d.]+', '"time": NaN', "time is no float"),
+        (r'"xids": \[\]', '"xids": [null]', "one of xids is no int"),
+        ('"model"', '"kind"', "one of devices lacks model"),
+    ]:
+        snapshot.write_text(re.sub(pattern, damage, whole))
+        done = command("status", "--state-dir", snapshot.parent)
+        assert done.returncode == 1 and f"is damaged: {words};" in done.stderr
+
+
 def test_in_a_terminal_it_prints_ads_and_errors_and_ends_when_its_reader_does(tmp_path):
     gpus = Gpus(tmp_path, [{**T4, "error": GPU_IS_LOST}, A100])
     gpus.load(1, 0.5, 1234)
