@@ -56,9 +56,8 @@ def ran(request):
         jobs["profiled"] = pool.submit(PROFILED, **pool.on(H100_GPU))
         jobs["two GPUs"] = pool.submit(TWO_GPUS, gpus=2, **ANY_A100)
         jobs["managed"] = pool.submit("-m 5000 4:0.5:1000", **ANY_A100)
-        jobs["no GPU"] = pool.submit(
-            "3:0:0", gpus=0, environment="CUDA_VISIBLE_DEVICES=", arguments="-d , 3:0:0"
-        )
+        # As another user, or the schedd may run it on the claim of a GPU job that has ended.
+        jobs["no GPU"] = pool.submit("-d , 3:0:0", gpus=0, user="user2")
         jobs["slow input"] = pool.submit(STEADY, transfer_input_files="slow://host/data", **ANY_A100)
         slow_output = {"transfer_output_files": "made", "transfer_output_remaps": '"made=slow://host/made"'}
         jobs["slow output"] = pool.submit(

@@ -75,6 +75,7 @@ def seen(request):
             name for name in map(pool.gpus.short_id, range(9)) if name not in held.values()
         ]
         left = pool.spawn("gpu_load", "-d", haunted, "900:0:4096", user="user2")
+        leasing = time.time()
         for owner, gpu, length in (
             ("user2", reserved, "1h"),
             ("user2", held["idle"], "1w"),
@@ -115,9 +116,11 @@ def seen(request):
         seen.running = {name: ask("report", "job", jobs[name]) for name in ("idle", "busy")}
         seen.leases = ask("report", "leases", user="user1")
         seen.check = ask("lease", "check", "--idle-for", "1s", check=False)
+        asked = time.time()
         seen.bill = pool.run(
             "condor_gpu_monitor", "report", "cost", "--rates=/etc/rates.csv", "--since=1d", "--json"
         )
+        seen.lease_age_at_bill = asked - leased, time.time() - leasing
         seen.page = pool.run("condor_gpu_monitor", "report", "html").stdout
 
         wait_for(lambda: pool.ads("condor_q", jobs["idle"])[0]["JobStatus"] == 5, marked, 120, every=1)
@@ -176,7 +179,8 @@ def test_a_running_job_s_report_is_fresher_than_its_schedd(seen):
 
 def test_a_new_pool_s_bill_has_its_running_jobs_and_its_lease(seen):
     rows = {row["Owner"]: row for row in json.loads(seen.bill.stdout)}
-    assert float(rows["user2"]["CostReservedIdle"]) == approx(seen.lease_age + 8, abs=10)
+    earliest, latest = seen.lease_age_at_bill
+    assert earliest - 4 <= float(rows["user2"]["CostReservedIdle"]) <= latest + 4
     assert float(rows["user1"]["CostTotal"]) > 6 * seen.lease_age and "PARTIAL" not in seen.bill.stderr
 
 
