@@ -123,6 +123,7 @@ class Reading(NamedTuple):
     xids: tuple[int, ...] = ()
     new_ecc_errors: int = 0
     lists_only_jobs: bool = False  # `processes` lacks those that descend from no starter
+    ecc_gap_start: float | None = None  # `new_ecc_errors` include those of a gap in the readings from then on
 
 
 class Expectation(NamedTuple):

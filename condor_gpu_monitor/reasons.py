@@ -21,6 +21,7 @@ MONITOR_REASONS = {
     "idle-power": "the GPU read as busy while it drew idle power",
     "part-of-instance": "the figure is for a whole MIG instance, of which the job has a part",
     "throttled": "the latest change may be missing from the figures",
+    "shutdown": "the figures stop where the node's startd began to shut down",
     "awake-time": "the figure is the time that the GPU was awake, which is at least its busy time",
     "energy-estimated": "the energy is the board's, times the device's share",
 }

@@ -11,6 +11,8 @@ from condor_gpu_monitor.model import IDLE_BELOW, JOB_COUNTERS, OK, Device, Readi
 RECENT_MINUTES = 20
 # A longer gap in the readings ends an idle stretch: the job may have worked in it.
 IDLE_GAP = 15.0
+# The ring replays the busy time of a gap, but nothing replays a peak. A restart takes less than this.
+BLIND_AFTER = 5.0
 _MOST_XIDS = 16
 UNSPLIT = ("shared", "mps")
 
@@ -32,7 +34,7 @@ class Holding:
         self.baseline: float | None = None  # memory that the device shows for no process
         self.had_company = False  # the last list of processes had others' in it
         self.idle_since: float | None = None
-        self.last_reading = 0.0
+        self.last_reading = self.last_good_reading = 0.0
         self.as_expected_at = 0.0  # the driver has been read up to here, but not yet charged
         self.source = ""
         self.by_process = False
@@ -111,6 +113,13 @@ class Holding:
             self.idle_since = None
         elif self.idle_since is None or spans[0].start - after > IDLE_GAP:
             self.idle_since = max(spans[0].start, after, timeline.stretches[0][0])
+
+    def note_health(self, reading: Reading, running_since: float) -> None:
+        if reading.time - max(self.last_good_reading, self.as_expected_at, running_since) > BLIND_AFTER:
+            self.note_memory(None, "partial" if self.health == OK else self.health)
+        self.health = reading.health
+        if reading.health != OK:
+            self.gap_causes.update(utilization=reading.health, memory_used=reading.health)
 
     def note_memory(self, memory: float | None, reason: str) -> None:
         if memory is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
-from condor_gpu_monitor.accounting.holding import Holding
+from condor_gpu_monitor.accounting.holding import BLIND_AFTER, Holding
 from condor_gpu_monitor.accounting.memory import Company, charge_memory, unlisted_memory
 from condor_gpu_monitor.accounting.ownership import Part, busy_part, sort_processes
 from condor_gpu_monitor.accounting.timeline import Timeline
@@ -15,8 +15,6 @@ from condor_gpu_monitor.model import OK, Claim, Device, Origin, Reading
 _HISTORY_SECONDS = 10.0
 # Errors are read at a run's start and end, so one that is read this soon after the end is the run's.
 _ERROR_DELAY = 0.5
-# The ring replays the busy time of a gap, but nothing replays a peak. A restart takes less than this.
-BLIND_AFTER = 5.0
 
 _Entry = tuple[Reading, Mapping[int, Origin]]
 
@@ -26,6 +24,16 @@ class Run:
         self.claim = claim
         self.timeline = Timeline(claim.start)
         self.holdings = list(holdings)
+
+    def stop_unseen(self, last_seen: float, now: float) -> None:
+        """It ended while no one watched. The last moment at which it is known to have run must do."""
+        self.timeline.stop(last_seen)
+        if now - last_seen > BLIND_AFTER:
+            self.doubt_peak()
+
+    def doubt_peak(self) -> None:
+        for holding in self.holdings:
+            holding.note_memory(None, "partial")
 
 
 class Ledger:
@@ -97,24 +105,27 @@ class Ledger:
             previous = entry
 
     def _charge(self, run: Run, holding: Holding, entry: _Entry, previous: _Entry | None) -> None:
-        reading, origins = entry
-        timeline, now = run.timeline, reading.time
+        reading, timeline = entry[0], run.timeline
+        now = reading.time
         if now < run.claim.start:
             holding.baseline = unlisted_memory(reading)
             return
-        before = previous[0] if previous else reading
         has_errors = (reading.xids or reading.new_ecc_errors) and now > holding.last_reading
         if has_errors and timeline.runs_between(now - _ERROR_DELAY, now):
-            holding.note_errors(reading)
-        running = timeline.runs_between(now, now)
-        if running:
-            holding.health = reading.health
-        if reading.health != OK:
-            if running:
-                holding.gap_causes.update(utilization=reading.health, memory_used=reading.health)
-            holding.last_reading = now
-            return
+            # Of a gap in which the run began, the errors may be the last run's.
+            undated = reading.ecc_gap_start is not None and reading.ecc_gap_start < run.claim.start
+            holding.note_errors(reading._replace(new_ecc_errors=0) if undated else reading)
+        if timeline.runs_between(now, now):
+            holding.note_health(reading, timeline.stretches[-1][0])
+        if reading.health == OK:
+            self._charge_use(run, holding, entry, previous)
+            holding.last_good_reading = now
+        holding.last_reading = now
 
+    def _charge_use(self, run: Run, holding: Holding, entry: _Entry, previous: _Entry | None) -> None:
+        reading, origins = entry
+        timeline, now = run.timeline, reading.time
+        before = previous[0] if previous else reading
         rivals = [
             other.claim
             for other, _ in self._holders[reading.device_id]
@@ -139,15 +150,9 @@ class Ledger:
             reading, timeline, Part(None, "shared") if blind else busy_part(busy_parties, bool(rivals))
         )
 
-        if running:
-            if (
-                now - max(holding.last_reading, holding.as_expected_at, timeline.stretches[-1][0])
-                > BLIND_AFTER
-            ):
-                holding.note_memory(None, "partial")
+        if timeline.runs_between(now, now):
             newcomers = any(
                 (origins.get(p.pid, Origin()).started or 0) >= run.claim.start for p in parties.foreign
             )
             company = Company(bool(rivals) or blind, foreign_changed, newcomers)
             charge_memory(holding, reading, previous[0] if previous else None, parties, company)
-        holding.last_reading = now

@@ -15,12 +15,16 @@ NO_SLOT = "false"
 
 
 def run_constraint(job: Job, job_start: int | None) -> str:
-    """Matches one run. Slot names are reused, and GlobalJobId is the same for every run of a job."""
+    """Matches one run. Slot names are reused, and a job's runs and parallel nodes share its GlobalJobId."""
     exact = plain(job.global_job_id) == job.global_job_id
     name, value = ("GlobalJobId", job.global_job_id) if exact else ("JobId", job.job_id)
-    return f"TARGET.{name} =?= {quoted(value)}" + (
-        f" && TARGET.JobStart =?= {job_start}" if job_start else ""
-    )
+    terms = [f"TARGET.{name} =?= {quoted(value)}"]
+    if job_start:
+        terms.append(f"TARGET.JobStart =?= {job_start}")
+    # A machine's only slot may go by the machine's name.
+    named = f"substr(TARGET.Name, 0, {len(job.slot) + 1}) == {quoted(job.slot + '@')}"
+    terms.append(f'({named} || !regexp("@", TARGET.Name))')
+    return " && ".join(terms)
 
 
 def slot_tag(kind: str, slot: str) -> str:

@@ -14,7 +14,7 @@ from condor_gpu_monitor.model import Job
 
 _ATTRIBUTES = (
     "Name SlotType BackfillSlot AssignedGPUs CondorVersion GlobalJobId JobId JobStart "
-    "RemoteUser RemoteOwner StarterPid JobPid WantFTOnCheckpoint WantCheckpointSignal"
+    "RemoteUser RemoteOwner StarterPid JobPid WantFTOnCheckpoint WantCheckpointSignal InteractiveJob"
 )
 
 
@@ -26,6 +26,12 @@ class Slot(NamedTuple):
     starter_pid: int | None
     job_pid: int | None
     checkpoints: bool
+    interactive: bool = False
+
+    @property
+    def outlives_first_process(self) -> bool:
+        """A job that checkpoints is started again. An interactive one's shell ends its placeholder."""
+        return self.checkpoints or self.interactive
 
     @property
     def gpu_ids(self) -> list[str]:
@@ -107,10 +113,9 @@ def _slot(ad: Mapping[str, Any]) -> Slot:
         owner = user.rpartition("@")[0] or user
         job = Job(_text(ad, "globaljobid"), _text(ad, "jobid"), owner, name, ad.get("backfillslot") is True)
     checkpoints = bool(ad.get("wantftoncheckpoint") or ad.get("wantcheckpointsignal"))
-    numbers = (_number(ad, attribute) for attribute in ("jobstart", "starterpid", "jobpid"))
-    return Slot(
-        name, _text(ad, "assignedgpus"), job, next(numbers), next(numbers), next(numbers), checkpoints
-    )
+    started, starter_pid, job_pid = (_number(ad, key) for key in ("jobstart", "starterpid", "jobpid"))
+    interactive = ad.get("interactivejob") is True
+    return Slot(name, _text(ad, "assignedgpus"), job, started, starter_pid, job_pid, checkpoints, interactive)
 
 
 def slot_of_starter(

@@ -162,6 +162,10 @@ def check_way_to_job_ad(
         place = startd.place("STARTD_JOB_ATTRS")
         message = f"STARTD_JOB_ATTRS lacks JobPid in {place}, so a job's process is guessed"
         yield note("job ad", message, "start that line's value with $(STARTD_JOB_ATTRS)")
+    if startd.get("STARTD_CRON_AUTOPUBLISH").lower() in ("always", "if_changed"):
+        place = startd.place("STARTD_CRON_AUTOPUBLISH")
+        message = f"STARTD_CRON_AUTOPUBLISH in {place} makes each of the monitor's ads a collector update"
+        yield note("job ad", message, "set it to Never, if no other cron job needs it")
     if _hides_processes():
         fix = "add user condor to the group of /proc's gid= option"
         yield fail("job ad", "hidepid", "/proc is mounted with hidepid, so the monitor can't see jobs", fix)

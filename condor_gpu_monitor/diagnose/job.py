@@ -22,7 +22,8 @@ _FIXES = {
     "mps": "run without MPS, or alone on the GPU",
     "idle-power": "judge this job by its energy",
     "part-of-instance": "give each instance one compute instance",
-    "throttled": "use nested scratch on {host}",
+    "throttled": "use nested scratch on {host}, and run `condor_gpu_monitor diagnose` there",
+    "shutdown": "`condor_gpu_monitor samples --runs` on {host} has the whole run",
     "awake-time": "see the docs on Intel GPUs",
 }
 _TOOL_SECONDS = 4.0
@@ -115,7 +116,7 @@ def _explain_figures(job_id: str, ad: dict[str, Any], host: str) -> Iterator[Fin
         cause = (
             "it is running"
             if ad.get("jobstatus") == _RUNNING
-            else "with flat scratch, a steady job is not refreshed"
+            else "the exit did not reach the ad, as for a steady job with flat scratch, or with no monitor"
         )
         yield note("job", f"the energy, idle time and seconds stop at the last update: {cause}")
     if ad.get("gpuserrorsusage"):

@@ -56,7 +56,9 @@ def check_monitor(
     if snapshot["program_version"] != __version__:
         yield note("monitor", f"it is version {snapshot['program_version']}, and this command {__version__}")
     for subject, cause in snapshot["problems"].items():
-        if subject in _PROBLEMS:
+        if subject == "shutdown":
+            yield note("monitor", f"{cause}: jobs with flat scratch get no more figures")
+        elif subject in _PROBLEMS:
             code, fix = _PROBLEMS[subject]
             yield fail("monitor", code, f"{subject}: {cause}", fix)
     seen = {device["id"]: device for device in snapshot["devices"]}

@@ -42,6 +42,10 @@ class _Condor(threading.Thread):
         self.more_properties: dict[str, dict[str, str]] = {}
         self.error = "it did not answer in time"
 
+    @property
+    def is_refused(self) -> bool:
+        return any(words in self.error.upper() for words in ("DENIED", "AUTHENTICAT", "AUTHORIZ"))
+
     def run(self) -> None:
         try:
             self.knobs = [
@@ -93,7 +97,7 @@ def diagnose_node(state_dir: str | None, local_name: str) -> list[Finding]:
         lambda: devices.check_devices(inventory, _models(inventory, snapshot, condor)),
     ]
     if condor:
-        checks.append(lambda: _check_condor(config, condor, inventory, accounting))
+        checks.append(lambda: _check_condor(config, condor, inventory, accounting, snapshot))
     if expects_monitor or state_dir or _is_fresh(snapshot):
         checks.append(lambda: live.check_monitor(snapshot, config.log_file, healthy))
     if condor and expects_monitor:
@@ -109,7 +113,7 @@ def diagnose_node(state_dir: str | None, local_name: str) -> list[Finding]:
 
 
 def _check_condor(
-    config: NodeConfig, condor: _Condor, inventory: Inventory, accounting: bool
+    config: NodeConfig, condor: _Condor, inventory: Inventory, accounting: bool, snapshot: Snapshot | str
 ) -> Iterator[Finding]:
     if condor.slots:
         inventory.learn_properties(condor.slots.properties)
@@ -119,13 +123,23 @@ def _check_condor(
         yield from configuration.check_configuration(config, condor.knobs[0])
     if accounting and condor.knobs[0].get("STARTD_CRON_GPUS_MONITOR_EXECUTABLE"):
         yield from configuration.check_way_to_job_ad(config, condor.knobs[0], condor.knobs[1], condor.slots)
-    if not condor.slots:
+    if not condor.slots and condor.is_refused and _knows_slots(snapshot):
+        yield note(
+            "slots", "the startd answers the monitor but not you", "run this as root to check the slots"
+        )
+    elif not condor.slots:
         yield fail(
             "slots",
             "startd-silent",
             f"the startd can't be asked: {condor.error}",
             "start HTCondor; see StartLog",
         )
+
+
+def _knows_slots(snapshot: Snapshot | str) -> bool:
+    if isinstance(snapshot, str) or not _is_fresh(snapshot):
+        return False
+    return "startd" not in snapshot["problems"] and any(d["condor_ids"] for d in snapshot["devices"])
 
 
 def _read(folder: str) -> Snapshot | str:

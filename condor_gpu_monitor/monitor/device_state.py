@@ -23,6 +23,7 @@ class DeviceState:
         self.xids: list[int] = []
         self.ecc_errors = 0  # since the monitor began
         self.energy: tuple[float, float] | None = None  # the time and value of the last counter reading
+        self.ecc_counter: tuple[float, float] | None = None  # the same
         self.sm_idle_since: float | None = None
         self._reserve = 0.0
         self._last: Reading | None = None
@@ -57,6 +58,8 @@ class DeviceState:
         self._reasons.update(reading.reasons)
         if "energy" in reading.gauges:
             self.energy = reading.time, reading.gauges["energy"]
+        if "ecc_uncorrected" in reading.gauges:
+            self.ecc_counter = reading.time, reading.gauges["ecc_uncorrected"]
         if "memory_used" in reading.gauges:
             self._add_memory(reading)
         for name, spans in reading.spans.items():

@@ -72,7 +72,7 @@ class Inventory:
         for board, devices in report.boards.items():
             if devices or devices is None:
                 self.set_board(board, devices or ())
-        readings = [self._cut(reading) for reading in self._bridge_energy(report.readings)]
+        readings = [self._cut(reading) for reading in self._bridge_ecc(self._bridge_energy(report.readings))]
         answered = [reading.device_id for reading in readings] + report.as_expected
         for board, fault in report.faults.items():
             if not self._of_board(board):
@@ -172,13 +172,33 @@ class Inventory:
                     bridges[reading.device_id] = (Span(state.energy[0], reading.time, joules / seconds),)
         if not bridges:
             return readings
-        boards = {name: state.device.parent_id or name for name, state in self.states.items()}
         return [
-            r._replace(spans={**r.spans, "power": bridges[board]})
-            if (board := boards.get(r.device_id)) in bridges
+            r._replace(spans={**r.spans, "power": spans}) if (spans := bridges.get(self._parent(r))) else r
+            for r in readings
+        ]
+
+    def _bridge_ecc(self, readings: list[Reading]) -> list[Reading]:
+        """The same for errors that were counted while no worker had the driver open."""
+        gaps = {}
+        for reading in readings:
+            state = self.states.get(reading.device_id)
+            if "ecc_uncorrected" in reading.gauges and state and state.ecc_counter:
+                errors = int(reading.gauges["ecc_uncorrected"] - state.ecc_counter[1])
+                if errors > reading.new_ecc_errors:
+                    gaps[reading.device_id] = errors, state.ecc_counter[0]
+        if not gaps:
+            return readings
+        return [
+            r._replace(new_ecc_errors=gap[0], ecc_gap_start=gap[1])
+            if (gap := gaps.get(self._parent(r)))
             else r
             for r in readings
         ]
+
+    def _parent(self, reading: Reading) -> str:
+        """A slice's GPU, or else the device itself."""
+        state = self.states.get(reading.device_id)
+        return (state and state.device.parent_id) or reading.device_id
 
 
 def _label(state: DeviceState) -> str:

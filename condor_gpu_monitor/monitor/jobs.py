@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 
 from condor_gpu_monitor import clock
 from condor_gpu_monitor.accounting.holding import Holding
-from condor_gpu_monitor.accounting.ledger import BLIND_AFTER, Ledger
+from condor_gpu_monitor.accounting.ledger import Ledger
+from condor_gpu_monitor.model import OK
 from condor_gpu_monitor.monitor.inventory import Inventory
 from condor_gpu_monitor.monitor.log import Log
 from condor_gpu_monitor.monitor.loop import Loop
@@ -46,6 +47,7 @@ class Jobs:
         self._poll, self._on_change, self._on_finish = poll, on_change, on_finish
         self._bound_version = -1
         self._saved_marks: dict[str, object] = {}
+        self._finishing: list[Starter] = []
         self.tracker = RunTracker(loop, log, startd, inventory, ledger, tracer, self)
 
     @property
@@ -93,15 +95,12 @@ class Jobs:
 
     def restore(self, starter: Starter, last_poll: float) -> None:
         assert starter.run
-        ended = starter.job_process is not None and not table.is_alive(starter.job_process)
-        if ended:
-            # The last moment at which it is known to have run must do.
-            starter.run.timeline.stop(last_poll)
+        if starter.job_process and not table.is_alive(starter.job_process):
+            starter.run.stop_unseen(last_poll, clock.now())
             starter.job_process = None
         for holding in starter.run.holdings:
-            holding.as_expected_at = last_poll
-            if ended and clock.now() - last_poll > BLIND_AFTER:
-                holding.note_memory(None, "partial")
+            if holding.health == OK:
+                holding.as_expected_at = last_poll
         self.tracker.add(starter)
         self.slot_found(starter)
         if not starter.job_process:
@@ -110,6 +109,10 @@ class Jobs:
     def republish(self) -> None:
         for starter in self.starters:
             self._publisher.update(starter, force=True)
+
+    def warn_of_shutdown(self) -> None:
+        self._publisher.shuts_down = True
+        self.republish()
 
     def starter_found(self) -> None:
         # A counter's span that ends here keeps the time before the job apart from the job's.
@@ -126,6 +129,9 @@ class Jobs:
 
     def job_exited(self, starter: Starter) -> None:
         self._publisher.post_job_hook(starter)
+        if not self._publisher.startd_listens:
+            # The startd exits with its last starter, and the master then kills us.
+            self._on_finish(starter)
         ids = self.device_ids(starter)
         self._poll(ids)
         self._loop.soon(f"second look {starter.key}", _SECOND_LOOK, lambda: self._poll(ids))
@@ -137,9 +143,16 @@ class Jobs:
         if starter.run:
             states = [self._inventory.states[name] for name in self.device_ids(starter)]
             self._stale.adopt_leftovers(starter.key, states)
+            self._finishing.append(starter)
             self._loop.soon(f"last look {starter.key}", _LAST_LOOK, lambda: self._finish(starter))
+
+    def close(self) -> None:
+        """Record the runs that still wait for their last look. They are in no saved state."""
+        for starter in list(self._finishing):
+            self._finish(starter)
 
     def _finish(self, starter: Starter) -> None:
         assert starter.run
+        self._finishing.remove(starter)
         self._ledger.release(starter.run)
         self._on_finish(starter)

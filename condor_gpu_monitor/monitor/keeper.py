@@ -13,6 +13,9 @@ from condor_gpu_monitor.monitor.loop import Lane, Loop, describe
 from condor_gpu_monitor.settings import Settings
 from condor_gpu_monitor.store.recorder import Recorder
 
+# As the time of the last poll, which even a full disk can keep: the last save failed.
+_OUTDATED = 0.0
+
 
 class Keeper:
     """Without a folder, unless one is `required`, it keeps nothing and tries again at each snapshot."""
@@ -22,6 +25,7 @@ class Keeper:
         self._folder = settings.state_dir
         self._disk = Lane(loop, log)
         self._lock: int | None = None
+        self._unsaved = False
         self._recorder: Recorder | None = None
         try:
             self._take(state_dir.claim(self._folder))
@@ -40,7 +44,8 @@ class Keeper:
     def add_snapshot(self, picture: snapshot.Snapshot) -> None:
         if self._recorder:
             self._recorder.add_snapshot(picture)
-            self._write(snapshot.FILE_NAME, json.dumps(picture, check_circular=False).encode())
+            content = json.dumps(picture, check_circular=False).encode()
+            self._disk.submit(snapshot.FILE_NAME, lambda: self._replace(snapshot.FILE_NAME, content))
         else:
             self._disk.submit("state folder", lambda: state_dir.claim(self._folder), self._take)
 
@@ -50,11 +55,20 @@ class Keeper:
 
     def note_poll(self) -> None:
         if self._lock is not None:
-            state_dir.note_poll(self._lock, clock.now())
+            state_dir.note_poll(self._lock, _OUTDATED if self._unsaved else clock.now())
 
     def save(self, content: bytes) -> None:
+        def write() -> None:
+            try:
+                self._replace(state.FILE_NAME, content)
+                self._unsaved = False
+            except OSError:
+                self._unsaved = True
+                self.note_poll()
+                raise
+
         if self._lock is not None:
-            self._write(state.FILE_NAME, content)
+            self._disk.submit(state.FILE_NAME, write)
 
     def load(self, lifetime: str) -> tuple[state.Saved, float] | None:
         """What the monitor before us saved, and when it last polled."""
@@ -73,6 +87,11 @@ class Keeper:
         if saved is None:
             return None
         last_poll = state_dir.last_poll(self._lock)
+        if last_poll == _OUTDATED:
+            self._unsaved = True
+            self._log.note("state", f"{path} is outdated, so running jobs' peaks may be too low")
+            for run in filter(None, (starter.run for starter in saved.starters)):
+                run.doubt_peak()
         return saved, last_poll if saved.time < last_poll <= clock.now() else saved.time
 
     def close(self) -> None:
@@ -80,9 +99,6 @@ class Keeper:
         if self._recorder:
             self._recorder.close()
 
-    def _write(self, name: str, content: bytes) -> None:
-        def write() -> None:
-            os.makedirs(self._folder, 0o755, exist_ok=True)
-            replace_file(os.path.join(self._folder, name), content)
-
-        self._disk.submit(name, write)
+    def _replace(self, name: str, content: bytes) -> None:
+        os.makedirs(self._folder, 0o755, exist_ok=True)
+        replace_file(os.path.join(self._folder, name), content)

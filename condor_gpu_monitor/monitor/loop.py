@@ -41,6 +41,7 @@ class Loop:
         self._timers: dict[str, tuple[float, Action]] = {}
         self._posted: deque[Action] = deque()
         self._running = True
+        self.looked_before = self._looked = clock.now()  # what is ready now was not ready then
         self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.watch(self._wake_read, self._run_posted)
 
@@ -83,9 +84,9 @@ class Loop:
     def run(self) -> None:
         while self._running:
             first = min([time for time, _ in self._timers.values()], default=None)
-            for descriptor, _ in self._poll.poll(
-                None if first is None else max(0.0, first - clock.now()) * 1000
-            ):
+            ready = self._poll.poll(None if first is None else max(0.0, first - clock.now()) * 1000)
+            self.looked_before, self._looked = self._looked, clock.now()
+            for descriptor, _ in ready:
                 if descriptor in self._watched:
                     self.attempt(self._watched[descriptor])
             now = clock.now()

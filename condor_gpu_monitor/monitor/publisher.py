@@ -42,6 +42,13 @@ class _Delivery:
         self.cron_at = self.file_at = 0.0
         self.refresh_second = 0  # the startd writes the file as this second ends
 
+    def has_news(self, usage: Usage, now: float) -> bool:
+        last, waited = self.usage, now - self.cron_at
+        if last is None or usage.final or waited > _CRON_EVERY:
+            return True
+        woke = last.idle_since is not None and usage.idle_since is None and waited > _RETRY_AFTER
+        return woke or average_moved(last, usage) or facts_moved(last, usage)
+
 
 class Publisher:
     def __init__(
@@ -52,6 +59,8 @@ class Publisher:
         startd: Startd,
         poll: Callable[[Collection[str]], None],
     ) -> None:
+        self.shuts_down = False  # the startd is about to stop listening
+        self.startd_listens = True
         self._poll = poll
         self._loop, self._log, self._output, self._startd = loop, log, output, startd
         self._deliveries: dict[str, _Delivery] = {}
@@ -62,7 +71,8 @@ class Publisher:
     @property
     def all_direct(self) -> bool:
         """Whether we write every job's file ourselves, and can expect to write the next job's."""
-        return self._startd.config.nested_scratch and all(d.folder for d in self._deliveries.values())
+        nested = self._startd.config.nested_scratch
+        return nested and self.startd_listens and all(d.folder for d in self._deliveries.values())
 
     def open(self, starter: Starter) -> None:
         """Clear what an earlier run left, before this one can end."""
@@ -83,50 +93,59 @@ class Publisher:
         """Fired by the job's exit. The starter's last read may be 20 ms away, so it writes what there is."""
         self.update(starter, force=True)
 
+    def do_without_startd(self) -> None:
+        """From now on only files reach jobs. One refresh delivers the last ads that the startd took."""
+        self.startd_listens = False
+        self._startd.lane.submit("refresh", self._refresh_all_slots)
+
     def update(self, starter: Starter, force: bool = False) -> None:
         delivery = self._deliveries.get(starter.key)
         if not (delivery and starter.run and starter.slot and starter.slot.job):
             return
         now, end = clock.now(), starter.run.timeline.end
-        if end is not None and now - end > _LAST_READINGS and not force:
+        if end is not None and now - end > _LAST_READINGS and not force and self.startd_listens:
             return
-        usage, last = usage_of(starter.run, now), delivery.usage
+        usage = usage_of(starter.run, now)
         starter.latest = now, usage
-        if force or last is None or usage.final:
-            moved = True
-        else:
-            woke = (
-                last.idle_since is not None
-                and usage.idle_since is None
-                and now - delivery.cron_at > _RETRY_AFTER
-            )
-            moved = woke or average_moved(last, usage) or facts_moved(last, usage)
         direct = self._find_folder(starter, delivery)
-        second = int(time.time())
-        riding = delivery.refresh_second == second
-        refresh = not (direct or riding) and (delivery.policy.wants_refresh(usage, now) or usage.final)
-        if refresh:
-            delivery.refresh_second = second
-            self._look_again_before_refresh(starter.run)
-        elif riding:
-            delivery.policy.note_sent(usage)
-            # A startd that was late with the last second's refresh has used up our request on it.
-            refresh = time.time() % 1 < _LAST_PHASE - 0.07
-        to_cron = moved or refresh or riding or now - delivery.cron_at > _CRON_EVERY
+        refresh, riding = False, delivery.refresh_second == int(time.time())
+        if self.startd_listens and (riding or not direct):
+            refresh = self._plan_refresh(starter.run, delivery, usage, now, riding)
+        # At each collector update, a startd that no longer listens puts its old ads back in the file.
+        urgent = force or refresh or riding or not self.startd_listens
+        to_cron = urgent or delivery.has_news(usage, now)
         to_file = direct and (to_cron or now - delivery.file_at >= usage.seconds * _FILE_LAG - 0.5)
         if not (to_cron or to_file):
             return
 
         attributes = job_attributes(usage, starter.slot.job.backfill, now, clock.wall_offset())
-        if not direct and delivery.policy.throttled and not usage.final:
-            attributes["GPUsReasonUsage"] = usage.reason or "throttled"
         text = lines(attributes)
         # The startd may rewrite the file from its cron ads at any moment, so those come first.
         if to_cron:
             delivery.usage, delivery.cron_at = usage, now
-            self._send(starter, usage, text, refresh)
+            doubt = None if usage.final else self._why_news_may_not_follow(delivery, direct)
+            marked = lines({**attributes, "GPUsReasonUsage": usage.reason or doubt}) if doubt else text
+            self._send(starter, usage, marked, refresh)
         if to_file and not self._write_file(starter, delivery, text):
             delivery.cron_at = 0.0
+
+    def _why_news_may_not_follow(self, delivery: _Delivery, direct: bool) -> str | None:
+        if self.shuts_down:
+            return "shutdown"
+        held_back = delivery.policy.throttled or "refresh" in self._log.problems
+        return "throttled" if held_back and not direct else None
+
+    def _plan_refresh(self, run: Run, delivery: _Delivery, usage: Usage, now: float, riding: bool) -> bool:
+        """Whether to ask for a refresh. `riding` figures go with one that was asked for in this second."""
+        if riding:
+            delivery.policy.note_sent(usage)
+            # A startd that was late with the last second's refresh has used up our request on it.
+            return time.time() % 1 < _LAST_PHASE - 0.07
+        if not (delivery.policy.wants_refresh(usage, now) or usage.final):
+            return False
+        delivery.refresh_second = int(time.time())
+        self._look_again_before_refresh(run)
+        return True
 
     def _look_again_before_refresh(self, run: Run) -> None:
         ids = [holding.device.id for holding in run.holdings if holding.device]
@@ -138,7 +157,7 @@ class Publisher:
         assert starter.slot and starter.slot.job
         tag = cron.slot_tag("Run", starter.slot.name)
         constraint = cron.run_constraint(starter.slot.job, starter.slot.job_start)
-        if not usage.final:
+        if not (usage.final or self.shuts_down):
             constraint += f" && time() < {int(time.time() + max(_EXPIRY, usage.seconds / 20))}"
         if self._tag_owners.get(tag) == starter.key:
             self.send_and_refresh(lambda update: self._output.send(tag, constraint, text, update), refresh)
@@ -147,7 +166,7 @@ class Publisher:
         """`send(update)` prints an ad. With `refresh`, its slots' files and collector ads follow."""
         by_request = honours_update_requests(self._startd.slots.version)
         send(refresh and by_request)
-        if not refresh:
+        if not (refresh and self.startd_listens):
             return
         if by_request:
             self._wake_startd_on_time()

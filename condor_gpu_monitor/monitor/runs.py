@@ -24,6 +24,9 @@ from condor_gpu_monitor.monitor.starter import STARTER_NAME, Starter, container_
 from condor_gpu_monitor.processes import table
 from condor_gpu_monitor.processes.tracer import Tracer
 
+# The loop wakes for every poll, so a longer silence means that the monitor itself stood still.
+_STALL = 2.5
+
 
 class RunListener(Protocol):
     def starter_found(self) -> None: ...
@@ -172,7 +175,11 @@ class RunTracker:
         if starter.run and starter.job_process:
             self._exits.forget(starter.job_process)
             starter.job_process = None
-            starter.run.timeline.stop(clock.now())
+            now, last_seen = clock.now(), self._loop.looked_before
+            if now - last_seen > _STALL:
+                starter.run.stop_unseen(last_seen, now)
+            else:
+                starter.run.timeline.stop(now)
             self._listener.job_exited(starter)
             self._loop.soon("scan", 0.05, self.scan)
 

@@ -25,6 +25,7 @@ from condor_gpu_monitor.monitor.slot_ads import SlotAds
 from condor_gpu_monitor.monitor.stale import StaleContexts
 from condor_gpu_monitor.monitor.startd import Startd
 from condor_gpu_monitor.monitor.starter import Starter
+from condor_gpu_monitor.monitor.successor import leave_successor, on_termination
 from condor_gpu_monitor.monitor.upgrade import UpgradeWatch
 from condor_gpu_monitor.monitor.views import device_entries, run_entry
 from condor_gpu_monitor.monitor.worker_link import EVERYTHING, WorkerLink
@@ -35,7 +36,12 @@ from condor_gpu_monitor.settings import Settings
 class Monitor:
     """Under `startd` it accounts for jobs. Without one it only keeps the snapshot and the store."""
 
-    def __init__(self, log: Log, settings: Settings, config: NodeConfig, startd: ProcessId | None) -> None:
+    def __init__(
+        self, log: Log, settings: Settings, config: NodeConfig, startd: ProcessId | None, is_successor: bool
+    ) -> None:
+        # Before the first thread starts.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        self._is_successor = is_successor
         self.wants_restart = False
         self._log, self._settings = log, settings
         self._loop = loop = Loop(log)
@@ -65,6 +71,9 @@ class Monitor:
         output = Output(loop, log)
         output.discard_half_ad()
         publisher = Publisher(loop, log, output, startd, lambda ids: self._poll((), ids))
+        if self._is_successor:
+            log.problem("shutdown", "the startd is shutting down, and takes no more ads")
+            publisher.do_without_startd()
         self._slot_ads = SlotAds(output, publisher, startd, self._inventory)
         self._jobs = Jobs(
             loop,
@@ -83,14 +92,25 @@ class Monitor:
         startd.ask()
 
     def run(self) -> None:
-        for number in signal.SIGTERM, signal.SIGINT, signal.SIGQUIT:
+        for number in signal.SIGINT, signal.SIGQUIT:
             self._loop.on_signal(number, self._loop.stop)
+        on_termination(self._loop, self._terminate)
         self._loop.on_signal(signal.SIGHUP, self._restart)
         self._loop.attempt(self._tick)
         self._loop.run()
         self._worker.close()
+        if self._jobs:
+            self._loop.attempt(self._jobs.close)
         self._loop.attempt(self._save)
         self._keeper.close()
+
+    def _terminate(self, sender: int) -> None:
+        self._loop.stop()
+        shuts_down = self._startd and sender == self._startd.process.pid
+        if self._startd and self._jobs and shuts_down and not all(s.has_no_gpu for s in self._jobs.starters):
+            self._jobs.warn_of_shutdown()
+            self._save()
+            leave_successor(self._startd.process)
 
     def _restart(self) -> None:
         self.wants_restart = True
@@ -224,7 +244,9 @@ class Monitor:
         }
 
     def _record_run(self, starter: Starter) -> None:
-        self._keeper.add_run(run_entry(starter, clock.now(), self._wall_offset))
+        # A second record replaces the first only if it has the very same start.
+        starter.recorded_offset = starter.recorded_offset or self._wall_offset
+        self._keeper.add_run(run_entry(starter, clock.now(), starter.recorded_offset))
 
     def _save_soon(self) -> None:
         self._loop.soon("save", 0.05, self._save)

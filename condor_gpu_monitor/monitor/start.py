@@ -19,6 +19,7 @@ from condor_gpu_monitor.errors import UserError
 from condor_gpu_monitor.model import ProcessId
 from condor_gpu_monitor.monitor.log import Log
 from condor_gpu_monitor.monitor.startd import find_startd, local_name
+from condor_gpu_monitor.monitor.successor import inherited_startd
 from condor_gpu_monitor.processes import table
 from condor_gpu_monitor.settings import Settings
 
@@ -30,6 +31,9 @@ _CONFIG_RETRY = 3.0
 def run_without_arguments() -> int:
     if sys.stdout is None:
         raise UserError("stdout is closed, so there is nowhere to print ads")
+    if startd := inherited_startd():
+        _hold_signals()
+        return _run_monitor(_await_config(startd), startd, is_successor=True)
     startd = find_startd()
     if startd and os.environ.get(MODE_VARIABLE):
         _hold_signals()
@@ -72,14 +76,14 @@ def _settings(config: NodeConfig, log: Log) -> Settings:
     return settings
 
 
-def _run_monitor(config: NodeConfig, startd: ProcessId | None) -> int:
+def _run_monitor(config: NodeConfig, startd: ProcessId | None, is_successor: bool = False) -> int:
     from condor_gpu_monitor.monitor.service import Monitor
 
     os.umask(0o022)
     log = Log(config.log_file if startd else None)
     settings = _settings(config, log)
     log.note("start", f"condor_gpu_monitor {__version__}, pid {os.getpid()}, {settings}")
-    monitor = Monitor(log, settings, config, startd)
+    monitor = Monitor(log, settings, config, startd, is_successor)
     monitor.run()
     if monitor.wants_restart:
         _restart(config, startd)

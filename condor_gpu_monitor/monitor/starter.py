@@ -32,6 +32,7 @@ class Starter:
         self.job_process: ProcessId | None = None  # while it lives
         self.guessed = False  # the startd had not named the run's process
         self.latest: tuple[float, Usage] | None = None  # when its figures were last computed
+        self.recorded_offset: float | None = None  # of the wall clock, when the store first got its run
         self.asked_at = 0.0  # when the last answered query about it began
 
     @property
@@ -39,14 +40,14 @@ class Starter:
         if self.has_no_gpu or self.job_process:
             return False
         # Without JobPid, our STARTD_JOB_ATTRS are not in force, and a checkpointing job can't be told.
-        return not (
-            self.run and self.slot and self.slot.job_pid and not self.slot.checkpoints and not self.guessed
-        )
+        known = self.run and self.slot and self.slot.job_pid and not self.guessed
+        return not known or bool(self.slot and self.slot.outlives_first_process)
 
     def candidates(self, helpers: Collection[str]) -> list[table.Stat]:
         """The children that may be the job, oldest first: not file transfers, hooks or Docker's errands."""
         named = self.slot.job_pid if self.slot else None
-        after = (self.run and self.run.timeline.end) or 0.0
+        # An interactive job's sshd is older than its placeholder's end.
+        after = 0.0 if self.slot and self.slot.interactive else (self.run and self.run.timeline.end) or 0.0
         found = []
         for child in filter(None, map(table.stat, table.children(self.process.pid))):
             # A job leads its own session, and until it has called exec it has the starter's name.
@@ -68,7 +69,7 @@ class Starter:
             return oldest, True
         if self.asked_at > oldest.id.started + _PATIENCE:
             # A job that the startd knows by another pid has checkpointed, or else has already ended.
-            return (oldest, False) if not self.slot.job_pid or self.slot.checkpoints else None
+            return (oldest, False) if not self.slot.job_pid or self.slot.outlives_first_process else None
         return None
 
     def wants_query(self, candidates: Sequence[table.Stat], now: float) -> bool:

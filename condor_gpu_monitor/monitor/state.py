@@ -23,6 +23,7 @@ _DEVICE_FIELDS = (
     "lifetime_peak",
     "xids",
     "energy",
+    "ecc_counter",
     "sm_idle_since",
 )
 

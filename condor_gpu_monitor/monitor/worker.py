@@ -222,6 +222,8 @@ def _defer_ctypes_util() -> None:
 def main(requests: int, alarm: int, reports: int) -> NoReturn:
     # Ctrl-C is for the core, whose end is ours.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # The core blocks it, and DCGM's clients are ended by it.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     for descriptor in requests, alarm, reports:
         os.set_inheritable(descriptor, False)
     _defer_ctypes_util()

@@ -209,6 +209,15 @@ def test_a_peak_may_hide_in_a_gap_that_the_ring_covers(node):
     assert (usage_of(run, T0 + 12).coverage, usage_of(run, T0 + 12).reason) == (1, "partial")
 
 
+@pytest.mark.parametrize(("seconds", "reason"), [(3, None), (8, LOST)])
+def test_a_peak_may_hide_in_a_fault_that_is_a_small_part_of_the_run(node, seconds, reason):
+    run, holder = node.run("job"), [(of("job"), 100, None)]
+    node.steady(300, 0.5, holder)
+    node.steady(seconds, start=T0 + 300, health=LOST)
+    node.steady(300, 0.5, holder, start=T0 + 300 + seconds)
+    assert usage_of(run, T0 + 600 + seconds).reason == reason
+
+
 def test_a_failed_listing_does_not_hand_the_job_a_foreign_process(node):
     run = node.run("job")
     node.steady(30, 0.8, [(of("job"), 3000, 0.5), (Origin(None, T0 - 5), 40000, 0.3)])

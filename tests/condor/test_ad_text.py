@@ -52,9 +52,16 @@ def test_a_runs_ad_matches_only_that_run(global_id):
     ad = classad2.ClassAd(
         {"Requirements": classad2.ExprTree(run_constraint(Job(global_id, "1.0", "u", "s"), 100))}
     )
-    slots = [(global_id, "1.0", 100), (global_id, "1.0", 101), ("ap#2.0#5", "2.0", 100)]
-    slots = [classad2.ClassAd(dict(zip(("GlobalJobId", "JobId", "JobStart"), slot))) for slot in slots]
-    assert [slot.matches(ad) or ad.matches(slot) for slot in slots] == [True, False, False]
+    slots = {
+        (global_id, "1.0", 100, "s@node"): True,
+        (global_id, "1.0", 100, "node"): True,
+        (global_id, "1.0", 100, "other@node"): False,
+        (global_id, "1.0", 101, "s@node"): False,
+        ("ap#2.0#5", "2.0", 100, "s@node"): False,
+    }
+    for values, expected in slots.items():
+        slot = classad2.ClassAd(dict(zip(("GlobalJobId", "JobId", "JobStart", "Name"), values)))
+        assert (slot.matches(ad) or ad.matches(slot)) == expected, values
 
 
 SLOT_NAMES = [

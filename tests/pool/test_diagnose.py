@@ -219,8 +219,23 @@ def test_startd_that_found_no_gpu():
 
 
 def test_startd_that_refuses_refreshes():
-    with Pool("23.9", [T4], "STARTD.DENY_WRITE = *\nSTARTD.DENY_ADMINISTRATOR = *") as pool:
+    config = "STARTD.DENY_WRITE = *\nSTARTD.DENY_ADMINISTRATOR = *\nUPDATE_INTERVAL = 4"
+    with Pool("23.9", [T4], config) as pool:
         assert "condor_update_machine_ad" in await_fault(pool, "refresh-denied")
+        assert pool.history(pool.submit("12:0.5:100"))["GPUsReasonUsage"] == "throttled"
+
+
+def test_user_who_may_not_ask_the_startd_and_a_site_that_publishes_every_ad():
+    config = """
+        STARTD.SEC_READ_AUTHENTICATION = REQUIRED
+        STARTD.DENY_READ = user2@*
+        STARTD_CRON_AUTOPUBLISH = If_Changed
+    """
+    with Pool("25-nested", [T4], config) as pool:
+        wait_for(lambda: pool.snapshot()["devices"][0]["condor_ids"], "the slots")
+        text = pool.run("condor_gpu_monitor", "diagnose", user="user2").stdout
+        assert re.search(r"^note .*answers the monitor but not you", text, re.M)
+        assert re.search(r"^note .*AUTOPUBLISH in .*50-site.conf", text, re.M)
 
 
 def test_each_documented_cause_is_planted():

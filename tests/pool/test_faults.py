@@ -219,3 +219,38 @@ def test_a_job_that_ends_while_the_monitor_is_down_keeps_its_figures():
         ad = pool.history(job)
         assert (ad["GPUsAverageUsage"], ad["GPUsMemoryUsage"]) == (pytest.approx(0.5, abs=0.1), 1000)
         assert ad["GPUsDetailUsage"]["Final"] is True
+
+
+def test_a_monitor_that_stands_still_does_not_stretch_the_run():
+    with Pool("25-nested", [T4]) as pool:
+        [job] = start(pool, ["8:0.9:1000"])
+        time.sleep(6)
+        stopped = f"{pool.monitor_pid()} $(pgrep -x condor_starter)"
+        pool.shell(
+            f"kill -STOP {stopped}; sleep 9; kill -CONT {pool.monitor_pid()}; sleep 1; kill -CONT {stopped}"
+        )
+        ad = pool.history(job)
+        assert (ad["GPUsAverageUsage"], ad["GPUsReasonUsage"]) == (pytest.approx(0.9, abs=0.1), "partial")
+        assert ad["GPUsDetailUsage"]["Seconds"] < 8.5
+
+
+def test_a_peak_that_could_not_be_saved_is_not_lost_in_silence():
+    with Pool("25-nested", [T4]) as pool:
+        [job] = start(pool, ["4:0.5:100 2:0.5:9000 8:0.5:100"])
+        time.sleep(2)
+        pool.shell("mkdir /var/spool/condor/gpu_monitor/.state.json.new; sleep 6; condor_reconfig")
+        ad = pool.history(job)
+        assert (ad["GPUsMemoryUsage"], ad["GPUsReasonUsage"]) == (100, "partial")
+
+
+def test_errors_during_a_pause_reach_the_job_that_ran_through_it():
+    with Pool("25-nested", [T4, T4]) as pool:
+        [job] = start(pool, ["22:0.5:100"])
+        time.sleep(2)
+        pool.run("condor_gpu_monitor", "pause")
+        pool.gpus.set(0, ecc=2)
+        pool.gpus.set(1, ecc=3)
+        later = pool.submit("8:0.5:100", **pool.on(1))
+        pool.wait_until_running(later)
+        pool.shell("condor_reconfig; sleep 1; condor_gpu_monitor resume")
+        assert [pool.history(each)["GPUsErrorsUsage"] for each in (job, later)] == ["ECC 2", None]

@@ -128,7 +128,14 @@ def with_docker(suite):
     return [*ours, layer(f"docker-{suite}", [root], install), root]
 
 
+def with_ssh(suite):
+    *ours, root = installed(suite)
+    install = "apt-get install -y --no-install-recommends openssh-server openssh-client; mkdir -p /run/sshd"
+    return [*ours, layer(f"ssh-{suite}", [root], install), root]
+
+
 if __name__ == "__main__":
     # Built ahead, so that no test's timing suffers from it.
     for name in "trixie", "forky":
         with_docker(name)
+    with_ssh("forky")
