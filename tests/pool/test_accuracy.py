@@ -77,7 +77,7 @@ def ran(request):
         )
         ads = {name: pool.history(job) for name, job in jobs.items()}
         listing = pool.shell(
-            "condor_gpu_monitor configure --show gpu_jobs.cpf > /tmp/f; condor_history -pr /tmp/f"
+            "condor_gpu_monitor configure --show gpu_jobs.cpf > /tmp/f; condor_history -wide -pr /tmp/f"
         )
         yield SimpleNamespace(pool=pool, kind=request.param, jobs=jobs, ads=ads, listing=listing)
 

@@ -4,7 +4,7 @@
         job = pool.submit("5:0.6:2048")   # 5 s at 60% with 2048 MiB; see gpu_load.c
         assert pool.history(job)["GPUsMemoryUsage"] == 2048
 
-It keeps Debian's own configuration, default security and every update interval included.
+It keeps Debian's own configuration, default security and every update interval of the node included.
 """
 
 import json
@@ -45,6 +45,8 @@ NEGOTIATOR_INTERVAL = 2
 NEGOTIATOR_CYCLE_DELAY = 1
 NEGOTIATOR_MIN_INTERVAL = 1
 SCHEDD_MIN_INTERVAL = 1
+# A schedd may drop a request to advertise new idle jobs, and then waits this long.
+SCHEDD_INTERVAL = 10
 JOB_EPOCH_HISTORY = $(SPOOL)/epoch_history
 """
 
