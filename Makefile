@@ -10,7 +10,7 @@ pytest = $(1)/python -m pytest -q -m "$(2)" -n 2 --dist loadfile --cache-clear \
 help:
 	@echo "make test   lint, types, and all tests on real pools (root, 6 GB of disk, about 35 minutes)"
 	@echo "make demo   jobs on a real pool with simulated GPUs, beside the stock monitor (root, 2 GB)"
-	@echo "make bench  footprint, store and history benchmarks (root, about 50 minutes)"
+	@echo "make bench  footprint, store and history benchmarks (root, about 45 minutes)"
 	@echo "make lint   ruff and mypy alone"
 	@echo "make clean  remove the virtual environments and the tests' cache"
 
