@@ -30,6 +30,8 @@ _LAST_READINGS = 1.5
 _EXPIRY = 120.0
 # A refresh carries whatever we printed last, so one more poll comes just before it.
 _LAST_PHASE = 0.97
+# Until the starter's last read, a startd that no longer listens may put its old ads over our final ones.
+_GUARD_SECONDS, _GUARD_EVERY = 3.0, 0.05
 
 
 class _Delivery:
@@ -92,6 +94,9 @@ class Publisher:
     def post_job_hook(self, starter: Starter) -> None:
         """Fired by the job's exit. The starter's last read may be 20 ms away, so it writes what there is."""
         self.update(starter, force=True)
+        end = starter.run and starter.run.timeline.end
+        if not self.startd_listens and end and clock.now() - end < _GUARD_SECONDS:
+            self._loop.soon(f"guard {starter.key}", _GUARD_EVERY, lambda: self.post_job_hook(starter))
 
     def do_without_startd(self) -> None:
         """From now on only files reach jobs. One refresh delivers the last ads that the startd took."""

@@ -88,7 +88,9 @@ def test_healthy_node_has_only_notes(pool):
 
 def test_running_the_monitor_by_hand_disturbs_nothing(pool):
     before = pool.monitor_pid()
-    done = pool.run("sh", "-c", "timeout 4 $(condor_config_val GPU_MONITOR)", user="condor", check=False)
+    done = pool.run(
+        "sh", "-c", "timeout --foreground 4 $(condor_config_val GPU_MONITOR)", user="condor", check=False
+    )
     assert done.stdout.count("UptimeGPUsMemoryPeakUsage") == 3 and done.stderr == ""
     assert pool.monitor_pid() == before and not faults(pool)
 
@@ -222,7 +224,9 @@ def test_startd_that_refuses_refreshes():
     config = "STARTD.DENY_WRITE = *\nSTARTD.DENY_ADMINISTRATOR = *\nUPDATE_INTERVAL = 4"
     with Pool("23.9", [T4], config) as pool:
         assert "condor_update_machine_ad" in await_fault(pool, "refresh-denied")
-        assert pool.history(pool.submit("12:0.5:100"))["GPUsReasonUsage"] == "throttled"
+        ad = pool.history(pool.submit("12:0.5:100"))
+        # A periodic update may happen to carry the final figures.
+        assert ad["GPUsReasonUsage"] == (None if ad["GPUsDetailUsage"]["Final"] else "throttled")
 
 
 def test_user_who_may_not_ask_the_startd_and_a_site_that_publishes_every_ad():
