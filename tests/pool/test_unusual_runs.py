@@ -62,8 +62,7 @@ def test_nodes_of_a_parallel_job_on_one_machine_keep_their_own_figures(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_job_that_retires_while_its_startd_shuts_down(kind):
     load = "6:0.2:500 2:0.9:8000 10:0.9:500"
-    # Each collector update puts the startd's last ads back in the job's file.
-    with Pool(kind, [T4], "UPDATE_INTERVAL = 5" if kind == "25-nested" else "") as pool:
+    with Pool(kind, [T4]) as pool:
         pool.wait_for_monitor()
         job = pool.submit(load)
         pool.wait_until_running(job)
@@ -72,6 +71,8 @@ def test_a_job_that_retires_while_its_startd_shuts_down(kind):
         pool.run("condor_off", "-peaceful", "-startd")
         wait_for(lambda: pool.monitor_pid() != first, pool._logs, 15)
         assert re.search(r"^note .*shutting down", pool.run("condor_gpu_monitor", "diagnose").stdout, re.M)
+        # A collector update puts the startd's last ads back in the job's file.
+        pool.run("condor_update_machine_ad", "/dev/stdin", input='TargetType = "Job"\n')
         ad = pool.history(job)
         if kind == "25-nested":
             assert_figures(ad, load, kind)
