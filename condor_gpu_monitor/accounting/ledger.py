@@ -115,14 +115,17 @@ class Ledger:
             # Of a gap in which the run began, the errors may be the last run's.
             undated = reading.ecc_gap_start is not None and reading.ecc_gap_start < run.claim.start
             holding.note_errors(reading._replace(new_ecc_errors=0) if undated else reading)
-        if timeline.runs_between(now, now):
+        running = timeline.runs_between(now, now)
+        if running:
             holding.note_health(reading, timeline.stretches[-1][0])
         if reading.health == OK:
-            self._charge_use(run, holding, entry, previous)
+            self._charge_use(run, holding, entry, previous, running)
             holding.last_good_reading = now
         holding.last_reading = now
 
-    def _charge_use(self, run: Run, holding: Holding, entry: _Entry, previous: _Entry | None) -> None:
+    def _charge_use(
+        self, run: Run, holding: Holding, entry: _Entry, previous: _Entry | None, running: bool
+    ) -> None:
         reading, origins = entry
         timeline, now = run.timeline, reading.time
         before = previous[0] if previous else reading
@@ -150,7 +153,7 @@ class Ledger:
             reading, timeline, Part(None, "shared") if blind else busy_part(busy_parties, bool(rivals))
         )
 
-        if timeline.runs_between(now, now):
+        if running:
             newcomers = any(
                 (origins.get(p.pid, Origin()).started or 0) >= run.claim.start for p in parties.foreign
             )

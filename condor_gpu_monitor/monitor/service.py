@@ -41,7 +41,6 @@ class Monitor:
     ) -> None:
         # Before the first thread starts.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        self._is_successor = is_successor
         self.wants_restart = False
         self._log, self._settings = log, settings
         self._loop = loop = Loop(log)
@@ -63,15 +62,15 @@ class Monitor:
         self._startd = Startd(loop, log, startd, config, self._inventory) if startd else None
         self._jobs: Jobs | None = None
         if self._startd:
-            self._serve(self._startd)
+            self._serve(self._startd, is_successor)
         self._restore()
 
-    def _serve(self, startd: Startd) -> None:
+    def _serve(self, startd: Startd, is_successor: bool) -> None:
         loop, log = self._loop, self._log
         output = Output(loop, log)
         output.discard_half_ad()
         publisher = Publisher(loop, log, output, startd, lambda ids: self._poll((), ids))
-        if self._is_successor:
+        if is_successor:
             log.problem("shutdown", "the startd is shutting down, and takes no more ads")
             publisher.do_without_startd()
         self._slot_ads = SlotAds(output, publisher, startd, self._inventory)
@@ -106,9 +105,11 @@ class Monitor:
 
     def _terminate(self, sender: int) -> None:
         self._loop.stop()
-        shuts_down = self._startd and sender == self._startd.process.pid
-        if self._startd and self._jobs and shuts_down and not all(s.has_no_gpu for s in self._jobs.starters):
+        if not (self._startd and self._jobs) or sender != self._startd.process.pid:
+            return
+        if not all(starter.has_no_gpu for starter in self._jobs.starters):
             self._jobs.warn_of_shutdown()
+            # The startd's SIGKILL may come before the save at our end.
             self._save()
             leave_successor(self._startd.process)
 

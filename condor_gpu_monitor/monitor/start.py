@@ -31,13 +31,11 @@ _CONFIG_RETRY = 3.0
 def run_without_arguments() -> int:
     if sys.stdout is None:
         raise UserError("stdout is closed, so there is nowhere to print ads")
-    if startd := inherited_startd():
-        _hold_signals()
-        return _run_monitor(_await_config(startd), startd, is_successor=True)
-    startd = find_startd()
+    inherited = inherited_startd()
+    startd = inherited or find_startd()
     if startd and os.environ.get(MODE_VARIABLE):
         _hold_signals()
-        return _run_monitor(_await_config(startd), startd)
+        return _run_monitor(_await_config(startd), startd, is_successor=inherited is not None)
 
     from condor_gpu_monitor.monitor.stock import StockMonitor
 

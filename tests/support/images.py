@@ -122,16 +122,18 @@ def installed(suite):
     return [layer(f"{ours.parent.name}-{suite}", below, f"{install} condor_gpu_monitor", [ours]), *below]
 
 
-def with_docker(suite):
+def _with_packages(suite, name, packages, then):
     *ours, root = installed(suite)
-    install = "apt-get install -y --no-install-recommends docker.io docker-cli; usermod -aG docker condor"
-    return [*ours, layer(f"docker-{suite}", [root], install), root]
+    install = f"apt-get install -y --no-install-recommends {packages}; {then}"
+    return [*ours, layer(f"{name}-{suite}", [root], install), root]
+
+
+def with_docker(suite):
+    return _with_packages(suite, "docker", "docker.io docker-cli", "usermod -aG docker condor")
 
 
 def with_ssh(suite):
-    *ours, root = installed(suite)
-    install = "apt-get install -y --no-install-recommends openssh-server openssh-client; mkdir -p /run/sshd"
-    return [*ours, layer(f"ssh-{suite}", [root], install), root]
+    return _with_packages(suite, "ssh", "openssh-server openssh-client", "mkdir -p /run/sshd")
 
 
 if __name__ == "__main__":
