@@ -8,7 +8,11 @@ import pytest
 
 from tests.released import transcripts
 
-CASES = [case for file in sorted((transcripts.HERE / "outputs").iterdir()) for case in transcripts.read(file)]
+CASES = [
+    pytest.param(case, id=f"{file.parent.name} {case.command}")
+    for file in sorted(transcripts.HERE.glob("outputs/*/*.txt"))
+    for case in transcripts.read(file)
+]
 # These hold sentences, which may be reworded.
 PROSE = {"Text", "Detail"}
 
@@ -70,7 +74,7 @@ COMPARISONS = {
 }
 
 
-@pytest.mark.parametrize("old", CASES, ids=lambda case: case.command)
+@pytest.mark.parametrize("old", CASES)
 def test_a_released_command(old, tmp_path, capsys):
     with transcripts.setting(tmp_path):
         new = transcripts.run(old.command)

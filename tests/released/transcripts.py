@@ -1,7 +1,8 @@
-"""What the released commit's commands printed for the files in inputs/, and how to run them again.
+"""What each release's commands printed for the files in inputs/, and how to run them again.
 
-To add a case, put its `$` line in a file of outputs/, and run `python -m tests.released.transcripts`.
-That runs the released code, from git. Where a released result was wrong, remove its case.
+To add a case, put its `$` line in a file of outputs/COMMIT/,
+and run `python -m tests.released.transcripts COMMIT`. That runs the released code, from git.
+Where a released result was wrong, remove its case.
 """
 
 import contextlib
@@ -106,12 +107,12 @@ def _kept(words, text):
     return re.sub(r"^# HELP .*\n", "", text, flags=re.M)
 
 
-def record():
-    sys.path.insert(0, str(images.released_tree()))
+def record(commit):
+    sys.path.insert(0, str(images.released_tree(commit)))
     import condor_gpu_monitor
 
     assert condor_gpu_monitor.__file__.startswith(sys.path[0])
-    for file in (HERE / "outputs").iterdir():
+    for file in (HERE / "outputs" / commit).iterdir():
         entries = []
         for case in read(file):
             with tempfile.TemporaryDirectory() as folder, setting(Path(folder)):
@@ -121,4 +122,4 @@ def record():
 
 
 if __name__ == "__main__":
-    record()
+    record(sys.argv[1])

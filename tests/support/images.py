@@ -16,7 +16,7 @@ from tests.support.cache import CACHE, CHECKOUT, cached, digest
 
 MIRROR = os.environ.get("DEBIAN_MIRROR", "http://deb.debian.org/debian")
 PACKAGES = "condor python3-venv procps iproute2"
-RELEASED = "473a730"  # the commit whose commands and stored files we promise to keep working
+RELEASED = "25f1000"  # the latest release, from which the tests upgrade
 VENV = "/opt/condor_gpu_monitor"
 USERS = {"user1": 2001, "user2": 2002}
 PATH = f"{VENV}/bin:/sim/bin:/usr/local/bin:/usr/sbin:/usr/bin"
@@ -85,15 +85,15 @@ def layer(name, below, script, files=()):
     return cached(name, build)
 
 
-def released_tree():
-    """The files of the released commit, from git's history."""
+def released_tree(commit=RELEASED):
+    """The files of a released commit, from git's history."""
 
     def build(folder):
         git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT]
-        _run(*git, "archive", "--output", folder / "tree.tar", RELEASED)
+        _run(*git, "archive", "--output", folder / "tree.tar", commit)
         _run("tar", "-xf", "tree.tar", cwd=folder)
 
-    return cached(f"tree-{RELEASED}", build)
+    return cached(f"tree-{commit}", build)
 
 
 def _package_files(tree):
