@@ -36,7 +36,7 @@ test:
 	@tests/set_up.sh test $(PYTHON)
 	@$(MAKE) --no-print-directory --jobs 2 images lint unit unit39
 	$(VENV39)/python $(NODE)
-	$(VENV)/python $(NODE) tests/exporters/test_gcp.py tests/exporters/test_otlp.py
+	$(VENV)/python $(NODE) tests/node/exporters/test_gcp.py tests/node/exporters/test_otlp.py
 	$(VENV)/python -m pytest -q -n $(POOL_WORKERS) -m "pool and not platform" --durations 10
 
 test-platforms:

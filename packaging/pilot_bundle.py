@@ -11,8 +11,8 @@ from pathlib import Path
 import libraries
 
 from condor_gpu_monitor import __version__
-from condor_gpu_monitor.condor.config import HANDED_KNOB
-from condor_gpu_monitor.settings import KNOBS
+from condor_gpu_monitor.common.settings import KNOBS
+from condor_gpu_monitor.node.startd.config import HANDED_KNOB
 
 NAME = "condor_gpu_monitor-pilot"
 SOURCES = Path(__file__).resolve().with_name("pilot")

@@ -59,9 +59,9 @@ def pytest_runtest_protocol(item):
 def _parsers_are_made_once():
     """Making them anew would take a third of the time of the tests that run a command."""
     make = main.make_parser
-    cached = functools.cache(lambda offered, loaded: make(dict(offered), loaded))
+    cached = functools.cache(make)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(main, "make_parser", lambda offered, loaded: cached((*offered.items(),), (*loaded,)))
+        patch.setattr(main, "make_parser", lambda offered, loaded: cached((*offered,), (*loaded,)))
         yield
 
 

@@ -1,6 +1,6 @@
 """`make demo`: the same jobs under our monitor and under the stock one, on real pools with simulated GPUs."""
 
-from condor_gpu_monitor.tables.text import format_table
+from condor_gpu_monitor.common.tables.text import format_table
 from tests.support.known import average_of, peak_of
 from tests.support.nvidia import H100
 from tests.support.pool import Pool

@@ -5,33 +5,34 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from condor_gpu_monitor import __version__
-from condor_gpu_monitor.errors import UserError
-from condor_gpu_monitor.host.system import IS_WINDOWS
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.host.system import IS_WINDOWS
 
 if TYPE_CHECKING:
     import argparse
+    from types import ModuleType
 
-# Each names a module of `cli` that has `add_arguments(parser)` and `run(arguments) -> int`.
+# Each command's folder and summary. Its module there has `add_arguments(parser)` and `run(arguments) -> int`.
 COMMANDS = {
-    "configure": "install or remove the HTCondor configuration",
-    "diagnose": "find out why figures are missing, on this node or for a job",
-    "selftest": "check the figures against known loads on an idle GPU",
-    "status": "show each GPU of this node, with its job and health",
-    "pause": "let go of the GPU driver",
-    "resume": "measure again after a pause",
-    "quarantine": "list the GPUs that are out of matching, or return them",
-    "run": "run the monitor",
-    "autostart": "start the monitor and an exporter at boot, on Windows",
-    "samples": "query this node's GPU history",
-    "export": "send readings to Prometheus, Cloud Monitoring or OpenTelemetry",
-    "report": "report on jobs, usage, idle GPUs and cost",
-    "lease": "reserve GPUs",
-    "notify": "mail owners about idle jobs and leases, from cron",
+    "configure": ("admin", "install or remove the HTCondor configuration"),
+    "diagnose": ("admin", "find out why figures are missing, on this node or for a job"),
+    "selftest": ("admin", "check the figures against known loads on an idle GPU"),
+    "status": ("node", "show each GPU of this node, with its job and health"),
+    "pause": ("node", "let go of the GPU driver"),
+    "resume": ("node", "measure again after a pause"),
+    "quarantine": ("node", "list the GPUs that are out of matching, or return them"),
+    "run": ("node", "run the monitor"),
+    "autostart": ("node", "start the monitor and an exporter at boot, on Windows"),
+    "samples": ("node", "query this node's GPU history"),
+    "export": ("node", "send readings to Prometheus, Cloud Monitoring or OpenTelemetry"),
+    "report": ("pool", "report on jobs, usage, idle GPUs and cost"),
+    "lease": ("leases", "reserve GPUs"),
+    "notify": ("pool", "mail owners about idle jobs and leases, from cron"),
 }
 WINDOWS_COMMANDS = "diagnose", "status", "pause", "resume", "run", "autostart", "samples", "export"
 
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 1
     except (UserError, OSError) as error:
-        from condor_gpu_monitor.tables.text import printable
+        from condor_gpu_monitor.common.tables.text import printable
 
         # A message may quote a user's text.
         message = "\n".join(map(printable, str(error).split("\n")))
@@ -64,7 +65,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def make_parser(offered: Mapping[str, str], loaded: Container[str]) -> argparse.ArgumentParser:
+def _module_of(command: str) -> ModuleType:
+    return import_module(f"{__package__}.{COMMANDS[command][0]}.{command}")
+
+
+def make_parser(offered: Iterable[str], loaded: Container[str]) -> argparse.ArgumentParser:
     """Only the commands in `loaded` are imported and given their options."""
     import argparse
 
@@ -75,20 +80,21 @@ def make_parser(offered: Mapping[str, str], loaded: Container[str]) -> argparse.
     )
     parser.add_argument("--version", "-version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in offered.items():
+    for name in offered:
+        summary = COMMANDS[name][1]
         subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if name in loaded:
-            import_module(f"{__package__}.{name}").add_arguments(subparser)
+            _module_of(name).add_arguments(subparser)
     return parser
 
 
 def _dispatch(argv: list[str]) -> int:
     if not argv:
-        from condor_gpu_monitor.monitor.start import run_without_arguments
+        from condor_gpu_monitor.node.monitor.start import run_without_arguments
 
         return run_without_arguments()
 
-    offered = {name: COMMANDS[name] for name in WINDOWS_COMMANDS} if IS_WINDOWS else COMMANDS
+    offered = WINDOWS_COMMANDS if IS_WINDOWS else tuple(COMMANDS)
     if argv[0] in COMMANDS.keys() - offered:
         raise UserError(
             f"`{argv[0]}` works only on Linux. On Windows we measure GPUs without HTCondor, "
@@ -102,5 +108,5 @@ def _dispatch(argv: list[str]) -> int:
     if argv[0] in ("report", "lease"):
         # Their ads and leases are many, hold no cycles and last, so looking among them for garbage is waste.
         gc.set_threshold(100_000)
-    code: int = import_module(f"{__package__}.{argv[0]}").run(arguments)
+    code: int = _module_of(argv[0]).run(arguments)
     return code

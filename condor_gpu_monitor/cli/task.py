@@ -12,11 +12,11 @@ import threading
 import time
 
 from condor_gpu_monitor.cli.main import main
-from condor_gpu_monitor.errors import UserError
-from condor_gpu_monitor.host import locks
-from condor_gpu_monitor.host.windows import places
-from condor_gpu_monitor.host.windows.tasks import Task
-from condor_gpu_monitor.inputs.encoding import decoded
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.host import locks
+from condor_gpu_monitor.common.host.windows import places
+from condor_gpu_monitor.common.host.windows.tasks import Task
+from condor_gpu_monitor.common.inputs.encoding import decoded
 
 _LARGEST_LOG, _LARGEST_SETTINGS = 1024 * 1024, 64 * 1024
 _LOOK_EVERY = 1.0

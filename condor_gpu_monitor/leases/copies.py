@@ -8,8 +8,8 @@ from typing import Annotated, Optional
 
 import msgspec
 
-from condor_gpu_monitor.errors import UserError
-from condor_gpu_monitor.leases.book import is_database, read_header, reading
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.leases.database import is_database, read_header, reading
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, checked
 
 FORMAT = 1

@@ -9,7 +9,7 @@ import string
 from functools import lru_cache
 from typing import NamedTuple
 
-from condor_gpu_monitor.attributes.text import plain, quoted
+from condor_gpu_monitor.common.attributes.text import plain, quoted
 
 # ClassAds know the case of no other letters.
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)

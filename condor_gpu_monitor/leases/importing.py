@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from condor_gpu_monitor.errors import UserError
-from condor_gpu_monitor.inputs.sheet import Row, read_sheet, refuse_rows
-from condor_gpu_monitor.inputs.sheet_dates import SheetDates
-from condor_gpu_monitor.leases.book import LeaseBook
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.inputs.sheet import Row, read_sheet, refuse_rows
+from condor_gpu_monitor.common.inputs.sheet_dates import SheetDates
+from condor_gpu_monitor.leases.database import LeaseBook
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, checked
 
 COLUMNS = {

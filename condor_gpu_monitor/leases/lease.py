@@ -6,9 +6,9 @@ import re
 from functools import lru_cache
 from typing import NamedTuple, Optional
 
-from condor_gpu_monitor.errors import UserError
-from condor_gpu_monitor.inputs.models import ModelPattern, board_of, words
-from condor_gpu_monitor.inputs.times import show_time
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.inputs.models import ModelPattern, board_of, words
+from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.leases.holder import Holder, holder
 
 MAX_NAME = 255
@@ -18,6 +18,11 @@ _ANY = "any-"
 
 # A model and a slice's profile.
 Kind = tuple[Optional[str], Optional[str]]
+
+
+# A node that enforces leases says so this often, in seconds, and counts as silent after five misses.
+HEARTBEAT = 60
+SILENT_AFTER = 5 * HEARTBEAT
 
 
 class LeasedGpu(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Annotated, NamedTuple, Optional
 
 import msgspec
 
-from condor_gpu_monitor.errors import UserError
-from condor_gpu_monitor.host.files import replace_file
-from condor_gpu_monitor.host.users import user_name
-from condor_gpu_monitor.inputs.times import show_duration, show_time
-from condor_gpu_monitor.leases.book import LeaseBook
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.host.files import replace_file
+from condor_gpu_monitor.common.host.users import user_name
+from condor_gpu_monitor.common.inputs.times import show_duration, show_time
+from condor_gpu_monitor.leases.database import LeaseBook
 from condor_gpu_monitor.leases.lease import MAX_REASON, Lease, check_text
 
 _SUFFIX = ".request"

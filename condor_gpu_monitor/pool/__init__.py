@@ -1,1 +1,1 @@
-"""The pool as it is now."""
+"""The pool half: it runs wherever `condor_q` does, and reports on jobs and GPUs."""

@@ -25,10 +25,10 @@ import classad2
 import psutil
 from pytest import approx
 
-from condor_gpu_monitor.attributes.job import NOT_MEASURED
-from condor_gpu_monitor.attributes.timeline import encode
-from condor_gpu_monitor.model import RunSteps
-from tests.reports import ads
+from condor_gpu_monitor.common.attributes.job import NOT_MEASURED
+from condor_gpu_monitor.common.attributes.timeline import encode
+from condor_gpu_monitor.common.model import RunSteps
+from tests.pool.reports import ads
 from tests.support import images
 
 TARGET_ADS, MOST_MIB, MOST_OF_BASELINE = 1_000_000, 200, 1 / 3

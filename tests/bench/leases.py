@@ -7,10 +7,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from condor_gpu_monitor.leases.book import changing
+from condor_gpu_monitor.leases.database import changing
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, any_gpus
 from tests.bench.history import write_history
-from tests.reports.ads import A100, DAY, MARCH
+from tests.pool.reports.ads import A100, DAY, MARCH
 
 LEASES, MACHINES, TARGET_SECONDS = 10_000, 200, 1.0
 HISTORY = "--history-file history"

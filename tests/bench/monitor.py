@@ -8,7 +8,7 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-from condor_gpu_monitor.tables.text import format_table
+from condor_gpu_monitor.common.tables.text import format_table
 from tests.bench import nodes
 from tests.bench.footprint import cpu_seconds, memory_mib
 from tests.support.cache import cached

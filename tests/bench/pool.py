@@ -5,8 +5,8 @@ import statistics
 import sys
 import time
 
-from condor_gpu_monitor.attributes.text import lines
-from tests.reports.slot_ads import busy, idle, node
+from condor_gpu_monitor.common.attributes.text import lines
+from tests.pool.reports.slot_ads import busy, idle, node
 from tests.support.nvidia import T4
 from tests.support.pool import Pool
 from tests.support.waiting import wait_for

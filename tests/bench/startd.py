@@ -3,7 +3,7 @@
 import sys
 import time
 
-from condor_gpu_monitor.tables.text import format_table
+from condor_gpu_monitor.common.tables.text import format_table
 from tests.support.nvidia import A100
 from tests.support.pool import Pool
 from tests.support.waiting import wait_for

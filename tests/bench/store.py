@@ -8,9 +8,9 @@ import sys
 import tempfile
 import time
 
-from condor_gpu_monitor.model import METRICS
-from tests.store.commands import COMMAND, python, sql, store_bytes
-from tests.store.snapshots import device, fill, job, run, snapshot
+from condor_gpu_monitor.common.model import METRICS
+from tests.node.store.commands import COMMAND, python, sql, store_bytes
+from tests.node.store.snapshots import device, fill, job, run, snapshot
 
 GPUS, DAY, JOB_SECONDS = 8, 86400, 1800
 # The largest value of each unit on an H100. Noise up to it is the costliest load to store.
@@ -60,8 +60,8 @@ def query_seconds(folder, *arguments):
 RECORDING = """
 import sys, time, psutil
 from tests.bench.store import *
-from condor_gpu_monitor.settings import Settings
-from condor_gpu_monitor.store.recorder import Recorder
+from condor_gpu_monitor.common.settings import Settings
+from condor_gpu_monitor.node.store.recorder import Recorder
 start, spent = int(sys.argv[2]), 0
 source = snapshots(start, start + 3600, 5)
 content = next(source)

@@ -1,1 +1,1 @@
-from tests.reports.conftest import command  # noqa: F401
+from tests.pool.reports.conftest import command  # noqa: F401

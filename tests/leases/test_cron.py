@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from condor_gpu_monitor.host.users import user_name
+from condor_gpu_monitor.common.host.users import user_name
 from condor_gpu_monitor.leases.copies import read_copy
 from condor_gpu_monitor.leases.requests import Request, file_request
-from tests.reports.ads import DAY
+from tests.pool.reports.ads import DAY
 
 ME = user_name(os.getuid())
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.reports.ads import DAY, HOUR, MARCH
+from tests.pool.reports.ads import DAY, HOUR, MARCH
 
 CLEAN = (
     "Owner,Machine,GPUs,Start,Expires,Reason\n"

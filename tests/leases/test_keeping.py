@@ -7,16 +7,16 @@ import classad2
 import htcondor2  # noqa: F401  It registers HTCondor's own ClassAd functions.
 import pytest
 
-from condor_gpu_monitor.attributes.text import lines
+from condor_gpu_monitor.common.attributes.text import lines
 from condor_gpu_monitor.leases.copies import Copy, as_bytes
+from condor_gpu_monitor.leases.enforcement.expressions import slot_expressions
+from condor_gpu_monitor.leases.enforcement.placing import place_leases
+from condor_gpu_monitor.leases.enforcement.publisher import Publisher
+from condor_gpu_monitor.leases.enforcement.slots import Device, Node
+from condor_gpu_monitor.leases.enforcement.source import LeaseSource
 from condor_gpu_monitor.leases.holder import holder
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, any_gpus
-from condor_gpu_monitor.leases.node.expressions import slot_expressions
-from condor_gpu_monitor.leases.node.placing import place_leases
-from condor_gpu_monitor.leases.node.publisher import Publisher
-from condor_gpu_monitor.leases.node.slots import Device, Node
-from condor_gpu_monitor.leases.node.source import LeaseSource
-from condor_gpu_monitor.pool.groups import group_of
+from condor_gpu_monitor.pool.ads.groups import group_of
 
 NOW = int(time.time())
 A100, T4 = "A100", "T4"

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from condor_gpu_monitor.leases import book
-from tests.reports.ads import DAY, HOUR, MARCH, gpu, job
+from condor_gpu_monitor.leases import database
+from tests.pool.reports.ads import DAY, HOUR, MARCH, gpu, job
 
 FULL_UUID = "GPU-0000000a-1111-2222-3333-444444444444"
 
@@ -118,10 +118,10 @@ def test_of_concurrent_commands_for_one_gpu_one_wins(command):
 def test_formats(command, monkeypatch):
     command.lease()
     with monkeypatch.context() as patch:
-        patch.setattr(book, "MIGRATIONS", [*book.MIGRATIONS, ["CREATE TABLE later (x)"]])
+        patch.setattr(database, "MIGRATIONS", [*database.MIGRATIONS, ["CREATE TABLE later (x)"]])
         assert command("lease", "release", 1, "--json").json["Owner"] == "user1"
     assert sqlite3.connect("leases.db").execute("PRAGMA user_version").fetchone() == (
-        len(book.MIGRATIONS) + 1,
+        len(database.MIGRATIONS) + 1,
     )
     assert "upgrade condor_gpu_monitor" in command("lease", "list").err
 

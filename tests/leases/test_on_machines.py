@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from condor_gpu_monitor.pool.queries import Pool
-from tests.reports import ads
-from tests.reports.ads import HOUR, MARCH, gpu, job
-from tests.reports.slot_ads import busy, free, gpu_id, node
+from condor_gpu_monitor.pool.ads.queries import Pool
+from tests.pool.reports import ads
+from tests.pool.reports.ads import HOUR, MARCH, gpu, job
+from tests.pool.reports.slot_ads import busy, free, gpu_id, node
 
 ENFORCES = {"GPUsLeasesEnforced": True, "GPUsLeasesRevision": 99}
 T4 = {"Model": ads.T4}, False

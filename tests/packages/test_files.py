@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 from condor_gpu_monitor.cli.main import COMMANDS
-from condor_gpu_monitor.cli.report import REPORTS
+from condor_gpu_monitor.cli.pool.report import REPORTS
 from tests.packages import machines
 from tests.packages.machines import Machine, install, package, processes
 from tests.support.cache import CHECKOUT

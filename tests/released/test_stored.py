@@ -6,16 +6,16 @@ from contextlib import closing
 
 import pytest
 
-from condor_gpu_monitor.codes import explain
-from condor_gpu_monitor.exporters.position import Position
-from condor_gpu_monitor.exporters.relay import Relay
-from condor_gpu_monitor.settings import Settings, parse_settings
-from condor_gpu_monitor.snapshot import read_snapshot
-from condor_gpu_monitor.store.bounds import Bounds
-from condor_gpu_monitor.store.writer import Writer
+from condor_gpu_monitor.common.reasons import explain
+from condor_gpu_monitor.common.settings import Settings, parse_settings
+from condor_gpu_monitor.node.exporters.position import Position
+from condor_gpu_monitor.node.exporters.relay import Relay
+from condor_gpu_monitor.node.snapshot import read_snapshot
+from condor_gpu_monitor.node.store.bounds import Bounds
+from condor_gpu_monitor.node.store.writer import Writer
+from tests.node.store.snapshots import device, fill, snapshot
 from tests.released import attributes, transcripts
 from tests.released.transcripts import NOW
-from tests.store.snapshots import device, fill, snapshot
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ While the fixture lasts, `host.clock` is this clock, and a `Lane` has no thread:
 `advance`, each task `loop.lane_seconds` after the one before. Watched descriptors are really polled.
 """
 
-from condor_gpu_monitor.host import clock
-from condor_gpu_monitor.runtime.log import Log
-from condor_gpu_monitor.runtime.loop import Lane, Loop
+from condor_gpu_monitor.common.host import clock
+from condor_gpu_monitor.node.runtime.log import Log
+from condor_gpu_monitor.node.runtime.loop import Lane, Loop
 
 _MOST_TURNS_AT_ONE_TIME = 10_000
 

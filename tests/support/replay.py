@@ -17,18 +17,18 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from condor_gpu_monitor.accounting.account import RunAccount
-from condor_gpu_monitor.accounting.holding import Holding
-from condor_gpu_monitor.accounting.ledger import Ledger
-from condor_gpu_monitor.accounting.usage import usage_of
-from condor_gpu_monitor.devices.nvidia.source import NvmlSource
-from condor_gpu_monitor.devices.nvidia.tap import buffer_of, given
-from condor_gpu_monitor.devices.protocol import DeviceError
-from condor_gpu_monitor.diagnose.recording import FORMAT, Call
-from condor_gpu_monitor.host import clock
-from condor_gpu_monitor.model import HUNG, Claim, Reading
-from condor_gpu_monitor.settings import Settings
-from tests.devices.readings import assert_sound
+from condor_gpu_monitor.admin.selftest.recording import FORMAT, Call
+from condor_gpu_monitor.common.host import clock
+from condor_gpu_monitor.common.model import HUNG, Claim, Reading
+from condor_gpu_monitor.common.settings import Settings
+from condor_gpu_monitor.node.accounting.account import RunAccount
+from condor_gpu_monitor.node.accounting.holding import Holding
+from condor_gpu_monitor.node.accounting.ledger import Ledger
+from condor_gpu_monitor.node.accounting.usage import usage_of
+from condor_gpu_monitor.node.devices.nvidia.source import NvmlSource
+from condor_gpu_monitor.node.devices.nvidia.tap import buffer_of, given
+from condor_gpu_monitor.node.devices.protocol import DeviceError
+from tests.node.devices.readings import assert_sound
 from tests.support import known
 
 NOT_SUPPORTED, NOT_FOUND = 3, 6

@@ -174,7 +174,7 @@ class Windows:
             assert self._holder.stdout.readline() == b"ready\n"
             self._init = int(Path(f"/proc/{self._holder.pid}/task/{self._holder.pid}/children").read_text())
             shutil.copy(self._driver, self.path(r"C:\windows\system32"))
-            guard = CHECKOUT / "tests/exporters/loopback_only/sitecustomize.py"
+            guard = CHECKOUT / "tests/node/exporters/loopback_only/sitecustomize.py"
             shutil.copy(guard, self.path(rf"{VENV}\Lib\site-packages"))
         except BaseException:
             self.__exit__()

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.exporters.cloud_monitoring import CloudMonitoring, make_certificate, metadata
-from tests.exporters.harness import fetch, free_port, http_server, parse, values_with
-from tests.exporters.test_otlp import Receiver
+from tests.node.exporters.cloud_monitoring import CloudMonitoring, make_certificate, metadata
+from tests.node.exporters.harness import fetch, free_port, http_server, parse, values_with
+from tests.node.exporters.test_otlp import Receiver
 from tests.support.waiting import wait_for
 from tests.support.wine import VENV
 from tests.windows.machine import LOADS, ROOT, Scheduler, causes, loaded_machine, snapshot

@@ -41,7 +41,7 @@ def await_health(machine, *expected):
 
 def test_the_types_hold_in_the_code_that_only_windows_runs(tmp_path):
     options = "--platform", "win32", "--follow-imports", "silent", "--cache-dir", tmp_path
-    files = "condor_gpu_monitor/host/windows", "condor_gpu_monitor/cli/autostart.py"
+    files = "condor_gpu_monitor/common/host/windows", "condor_gpu_monitor/cli/node/autostart.py"
     done = subprocess.run([sys.executable, "-m", "mypy", *options, *files], cwd=CHECKOUT, capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
 

@@ -1,0 +1,1 @@
+"""An admin's tools: `configure`, `diagnose` and `selftest`."""

@@ -1,0 +1,40 @@
+"""The GPUs that are in quarantine, and whether one could be. The startd is asked, so no monitor is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from condor_gpu_monitor.admin.configure import runtime_config
+from condor_gpu_monitor.admin.diagnose.finding import Finding, fail, note, ok
+from condor_gpu_monitor.node.monitor.quarantine import SWITCH
+from condor_gpu_monitor.node.monitor.quarantine.offline_list import OfflineList, in_words, why_overridden
+from condor_gpu_monitor.node.monitor.quarantine.signs import stale_limit
+from condor_gpu_monitor.node.startd.config import NodeConfig, read_config
+from condor_gpu_monitor.node.startd.tools import ToolError
+
+_CHECK = "offline"
+
+
+def check_quarantine(config: NodeConfig, seconds: float) -> Iterator[Finding]:
+    if not config.is_true(SWITCH):
+        return
+    if complaint := stale_limit(config.knobs)[1]:
+        yield fail("config", "bad-knob", complaint, "correct the knob, then run condor_reconfig")
+    if cause := why_overridden(config):
+        yield fail("config", "overridden", cause, "add that to it, then run condor_reconfig")
+    startd = read_config(runtime_config.KNOBS, "STARTD", config.local_name, config.tool("condor_config_val"))
+    for other in runtime_config.other_lists(startd):
+        yield note("config", f"runtime configuration is on, as the quarantine needs, and also allows {other}")
+    try:
+        entries = OfflineList(config, seconds=seconds).read()
+    except ToolError as error:
+        yield note(_CHECK, f"the startd doesn't say which GPUs are in quarantine: {error}")
+        return
+    clear = "condor_gpu_monitor quarantine clear" + f" --local-name {config.local_name}" * bool(
+        config.local_name
+    )
+    for entry in entries:
+        fix = f"cure the cause, and the monitor returns it; or, if it is well, run `{clear}`"
+        yield fail(_CHECK, "quarantined", f"in quarantine: {in_words(entry)}", fix)
+    if not entries:
+        yield ok(_CHECK, "no GPU is in quarantine")

@@ -1,0 +1,103 @@
+"""A selftest on this machine, from the guards to the result."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import subprocess
+from collections.abc import Callable, Iterator
+
+from condor_gpu_monitor import __version__
+from condor_gpu_monitor.admin.selftest import facts, questions
+from condor_gpu_monitor.admin.selftest.checks import check_runs, totals_of
+from condor_gpu_monitor.admin.selftest.permission import find_permission
+from condor_gpu_monitor.admin.selftest.recording import recording
+from condor_gpu_monitor.admin.selftest.result import FAIL, Result
+from condor_gpu_monitor.admin.selftest.trial import Trial
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.host import clock, proc
+from condor_gpu_monitor.common.host.python import module_command
+from condor_gpu_monitor.common.model import Device
+from condor_gpu_monitor.node.startd.config import node_config_or_environment
+
+_QUESTION_SECONDS = 15.0
+
+
+def selftest(wanted: str | None, seconds: float, record: str | None, tell: Callable[[str], None]) -> Result:
+    """Raises UserError if no GPU may be tested."""
+    permission = find_permission()
+    trial = Trial(node_config_or_environment().settings()[0], permission, wanted, seconds, tell)
+    stopped = None
+    with recording(record) as recorded:
+        try:
+            trial.run()
+        except UserError as error:
+            if trial.device is None:
+                raise
+            stopped = str(error)
+        device = trial.device
+        assert device
+        calls = recorded.calls()
+        found = dict(facts.ring_facts(calls, device.id, recorded.header["clocks"]))
+        found.update(_facts_of_loads(trial, device))
+        if not stopped:
+            found.update(_ask_questions(device))
+        recorded.header["device"] = device.id
+        recorded.header["loads"] = [
+            {
+                "start": run.usage.start,
+                "seconds": run.usage.seconds,
+                "busy_seconds": run.work.busy_seconds,
+                "mib": run.work.mib,
+            }
+            for run in trial.runs
+        ]
+
+    readings = trial.watch.readings[device.id]
+    utilization = [span for reading in readings for span in reading.spans.get("utilization", ())]
+    checks = list(check_runs(trial.runs, device, trial.samples, utilization))
+    setting = {
+        "Program": f"condor_gpu_monitor {__version__}, Python {platform.python_version()}",
+        "System": f"{platform.system()} {platform.release().partition('-')[0]} {platform.machine()}",
+        "GPU": f"{device.model}, driver {device.driver_version}",
+        "Run": f"{permission.basis}, {'not ' * bool(os.geteuid())}as root",
+    }
+    passed = not stopped and all(check.verdict != FAIL for check in checks)
+    result = Result(passed, setting, stopped, checks, found, facts.timings(calls))
+    if not stopped and (process := proc.stat(os.getpid())):
+        result.totals = totals_of(trial.runs, trial.samples, process.id.started, clock.now())
+    return result
+
+
+def _facts_of_loads(trial: Trial, device: Device) -> Iterator[tuple[str, str]]:
+    if trial.why_no_samples:
+        yield "nvidia-smi", trial.why_no_samples
+    if not trial.runs:
+        return
+    pids = {True: "yes", False: "no, it lists them under others", None: "no, it doesn't list them"}
+    yield "The driver lists our pids", pids[trial.company.has_our_pids]
+    yield "Memory is a NUMA node", "yes" if trial.watch.readings[device.id][-1].memory_holds_cache else "no"
+    last = trial.runs[-1]
+    yield "Utilization comes from", last.usage.devices[0].source or "nowhere"
+    activity = last.usage.counters.get("sm_activity")
+    if device.share < 1 and activity is not None and last.work.busy_seconds:
+        full = activity * last.usage.seconds / last.work.busy_seconds
+        scale = "the slice" if full > (1 + device.share) / 2 else "the whole GPU"
+        yield "Full SM activity stands for", f"{scale}: a full slice of {device.share:.2f} reads {full:.2f}"
+
+
+def _ask_questions(device: Device) -> dict[str, str]:
+    """In a process of its own, since a driver may crash or hang on them."""
+    command = module_command(questions.__name__, str(device.number), device.id)
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    try:
+        output, ending = process.communicate(timeout=_QUESTION_SECONDS)[0], ""
+        if process.returncode:
+            ending = f"ended with status {process.returncode}"
+    except subprocess.TimeoutExpired as expiry:
+        output, ending = expiry.output or b"", "got no answer"
+    finally:
+        process.kill()
+    found = dict(json.loads(line) for line in output.splitlines() if line.startswith(b'["'))
+    return {**found, "The next question": ending} if ending else found

@@ -1,0 +1,1 @@
+"""The commands `configure`, `diagnose` and `selftest`."""

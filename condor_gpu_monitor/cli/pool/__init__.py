@@ -1,0 +1,1 @@
+"""The commands of the pool half: `report` and `notify`."""

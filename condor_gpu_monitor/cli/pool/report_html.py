@@ -1,0 +1,54 @@
+"""`report html`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+
+from condor_gpu_monitor.cli.pool import report_options as options
+from condor_gpu_monitor.cli.pool.report_output import warn
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.pool.reports.job.gather import job_report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", nargs="?", metavar="ID", help="a job, instead of the pool")
+    parser.add_argument(
+        "--output", "-o", metavar="FILE", help="where to write the page (default: standard output)"
+    )
+    options.job_options(parser)
+    options.leases_option(parser)
+    options.inventory_option(parser)
+    options.bill_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Other reports need not wait for Jinja to load.
+    from condor_gpu_monitor.pool.reports.page.pool import PoolPage
+    from condor_gpu_monitor.pool.reports.page.render import job_page
+    from condor_gpu_monitor.pool.reports.page.saving import save_page
+
+    if not arguments.output and sys.stdout.isatty():
+        raise UserError("give --output FILE, or redirect the page to a file")
+    sources, now = options.sources_of(arguments), time.time()
+    if arguments.id:
+        report, warnings = job_report(sources, arguments.id)
+        page = job_page(report, now)
+    else:
+        page, warnings = PoolPage(
+            sources,
+            options.period_of(arguments, now),
+            options.leases_of(arguments),
+            options.rates_of(arguments),
+            options.inventory_of(arguments),
+            options.grouping_of(arguments),
+            arguments.payer,
+            arguments.allow_partial,
+        ).write(now)
+    warn(warnings)
+    if arguments.output in (None, "-"):
+        sys.stdout.buffer.write(page.encode(errors="backslashreplace"))
+    else:
+        save_page(arguments.output, page)
+    return 0

@@ -1,0 +1,50 @@
+"""`report pool`."""
+
+from __future__ import annotations
+
+import argparse
+import time
+
+from condor_gpu_monitor.cli.pool import report_options as options
+from condor_gpu_monitor.cli.pool.report_output import print_report, warn
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.leases.copies import read_copy
+from condor_gpu_monitor.leases.lease import Lease
+from condor_gpu_monitor.pool.ads.survey import survey
+from condor_gpu_monitor.pool.reports.pool.nodes import nodes_of
+from condor_gpu_monitor.pool.reports.pool.views import needs_attention, pool_table, summary
+
+NEEDS_ATTENTION = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"The exit status is {NEEDS_ATTENTION} if a node needs attention, and 1 after an error."
+    options.pool_options(parser)
+    options.leases_option(parser)
+    options.form_options(parser)
+    parser.add_argument(
+        "--problems",
+        action="store_true",
+        help="list only the nodes that need attention, and print no table if there are none, as for cron",
+    )
+
+
+def _current_leases(arguments: argparse.Namespace) -> list[Lease]:
+    """A node may have only an export, and a damaged file must not hide the sick GPUs."""
+    try:
+        copy = read_copy(options.leases_path(arguments), time.time())
+        return copy.leases if copy else options.leases_of(arguments)
+    except UserError as error:
+        warn([f"only nodes that enforce leases show any, since {error}"])
+        return []
+
+
+def run(arguments: argparse.Namespace) -> int:
+    leases = _current_leases(arguments)
+    nodes = nodes_of(survey(options.pool_of(arguments)), leases, time.time())
+    troubled = list(filter(needs_attention, nodes))
+    is_well = bool(nodes) and not troubled
+    if not (is_well and arguments.problems and arguments.form == "text"):
+        table = pool_table(troubled if arguments.problems else nodes, arguments.form)
+        print_report(table, arguments.form, summary(nodes))
+    return 0 if is_well else NEEDS_ATTENTION

@@ -1,0 +1,1 @@
+"""What the node half and the pool half both use."""

@@ -1,0 +1,99 @@
+"""A run's usage under the names of docs/attributes.md."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from condor_gpu_monitor.common.attributes.text import Expression, quoted
+from condor_gpu_monitor.common.model import JOB_COUNTERS, Device, DeviceUsage, RunUsage, Throttled
+
+# What a GPU job shows until there are figures for this run, whatever an earlier run or its owner left.
+NOT_MEASURED: dict[str, Any] = {
+    "GPUsAverageUsage": None,
+    "GPUsMemoryUsage": None,
+    "RecentGPUsUsage": None,
+    **dict.fromkeys(JOB_COUNTERS.values()),
+    "GPUsEnergyUsage": None,
+    "GPUsIdleTimeUsage": None,
+    "GPUsCoverageUsage": 0.0,
+    "GPUsReasonUsage": "not-measured",
+    "GPUsErrorsUsage": None,
+    "GPUsDetailUsage": None,
+    "GPUsTimelineUsage": None,
+}
+
+
+def only_in_job_ad(reason: str) -> Expression:
+    """A reason that is undefined in a slot's ad, and holds once the startd has copied it to the job's."""
+    return Expression(f"ifThenElse(isUndefined(MY.Activity), {quoted(reason)}, undefined)")
+
+
+def rounded(value: float | None, digits: int) -> float | None:
+    return None if value is None else round(value, digits) + 0.0
+
+
+def whole_mib(value: float | None) -> int | None:
+    return None if value is None else math.ceil(value - 1e-6)
+
+
+def job_attributes(usage: RunUsage, backfill: bool, now: float, wall_offset: float) -> dict[str, Any]:
+    return {
+        "GPUsAverageUsage": rounded(usage.average, 4),
+        "GPUsMemoryUsage": whole_mib(usage.memory),
+        "RecentGPUsUsage": rounded(usage.recent, 4),
+        **{attribute: rounded(usage.counters[name], 4) for name, attribute in JOB_COUNTERS.items()},
+        "GPUsEnergyUsage": rounded(usage.energy, 1),
+        "GPUsIdleTimeUsage": rounded(usage.idle_seconds, 2),
+        "GPUsCoverageUsage": rounded(usage.coverage, 4),
+        "GPUsReasonUsage": usage.reason,
+        "GPUsErrorsUsage": _errors(usage),
+        "GPUsDetailUsage": {
+            "Start": round(usage.start + wall_offset, 2),
+            "Seconds": round(usage.seconds, 2),
+            "Suspended": round(usage.suspended_seconds, 2),
+            "Updated": round(now + wall_offset, 2),
+            "Final": usage.final,
+            "IdleSince": None if usage.idle_since is None else round(usage.idle_since + wall_offset, 2),
+            "Backfill": backfill,
+            "Devices": [_device(device) for device in usage.devices],
+        },
+    }
+
+
+def _errors(usage: RunUsage) -> str | None:
+    xids = sorted({xid for device in usage.devices for xid in device.xids})
+    ecc_errors = sum(device.ecc_errors for device in usage.devices)
+    return ", ".join([f"Xid {xid}" for xid in xids] + [f"ECC {ecc_errors}"] * bool(ecc_errors)) or None
+
+
+def _device(usage: DeviceUsage) -> dict[str, Any]:
+    device = usage.device
+    return {
+        "Id": usage.condor_id,
+        "Uuid": device.id if device else None,
+        "Model": device.model if device else None,
+        "Profile": device.profile if device else None,
+        "Share": round(usage.share, 6),
+        "Average": rounded(usage.average, 4),
+        "SMAverage": rounded(usage.counters.get("sm_activity"), 4),
+        "Memory": whole_mib(usage.memory),
+        "MemoryGap": rounded(usage.memory_gap, 1),
+        "MemoryTotal": whole_mib(device.memory_total) if device else None,
+        "Source": usage.source or None,
+        "Reason": ",".join(usage.reasons) or None,
+        "Xids": list(usage.xids) or None,
+        "EccErrors": usage.ecc_errors or None,
+        "Throttled": _throttled(usage.throttled, device) if usage.throttled else None,
+    }
+
+
+def _throttled(parts: Throttled, device: Device | None) -> dict[str, Any]:
+    return {
+        "Looks": parts.looks,
+        "Heat": rounded(parts.heat, 3),
+        "PowerBrake": rounded(parts.power_brake, 3),
+        "PowerCap": rounded(parts.power_cap, 3),
+        "Clock": None if parts.mhz is None else round(parts.mhz),
+        "MaxClock": device.max_sm_clock if device else None,
+    }

@@ -1,0 +1,42 @@
+"""Locks on files, which end with their process."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+__all__ = ["is_locked", "stamp", "try_lock"]
+
+if sys.platform == "win32":
+    from condor_gpu_monitor.common.host.windows.sharing import is_locked, try_lock
+
+    def stamp(descriptor: int, time: float) -> None:
+        """Only the accounting of jobs reads it."""
+else:
+    import fcntl
+
+    def try_lock(path: str) -> int | None:
+        """A descriptor that holds the lock until closed, or None if another holds it. Raises OSError."""
+        # Only its owner can open it, so no one else can hold it against us.
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError):
+                return None
+            raise
+        return descriptor
+
+    def is_locked(path: str) -> bool:
+        """False too where we may not look."""
+        try:
+            with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def stamp(descriptor: int, time: float) -> None:
+        """Set the lock's own time of change."""
+        os.utime(descriptor, (time, time))

@@ -1,0 +1,173 @@
+"""Opening a SQLite database whose format is a list of numbered migrations.
+
+Connections are in autocommit mode: group statements with `transaction`. Functions here raise
+`sqlite3.Error` and `OSError` as they are; a command wraps its use of a database in `explained`.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.host import files
+
+# The statements at index N take a database from format N to N + 1. Released ones never change.
+Migrations = Sequence[Sequence[str]]
+
+
+def open_database(
+    path: str,
+    migrations: Migrations,
+    *,
+    timeout: float = 5.0,
+    mode: int = 0o644,
+    pragmas: Sequence[str] = (),
+) -> sqlite3.Connection:
+    """Open for writing, creating the file with `mode` and migrating it as needed."""
+    _create(path, mode)
+    connection = _connect(path, "mode=rw", timeout)
+    try:
+        version = _version(connection, path, migrations)
+        for pragma in pragmas:
+            # A change of journal mode meets the locks of other openers.
+            _retry(partial(connection.execute, f"PRAGMA {pragma}"), "locked", timeout).fetchall()
+        if version < len(migrations):
+            with transaction(connection):
+                # Another opener may have migrated while we waited for the lock.
+                for statements in migrations[_version(connection, path, migrations) :]:
+                    for statement in statements:
+                        connection.execute(statement)
+                connection.execute(f"PRAGMA user_version = {len(migrations)}")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def open_read_only(
+    path: str, migrations: Migrations, *, timeout: float = 5.0, wal: bool = False, oldest: int | None = None
+) -> sqlite3.Connection:
+    """Open without write access to the file or its folder. Say `wal` if its writer uses that mode.
+
+    `oldest` is the oldest format that the caller can read as it is, by default only the newest.
+    """
+    os.stat(path)
+    if not files.may_read(path):
+        raise UserError(f"cannot read {path}: Permission denied")
+    # A WAL database without its log, such as a copy, has no writer. SQLite would try to create the log.
+    at_rest = wal and not os.path.exists(f"{os.path.realpath(path)}-wal")
+    connection = _connect(path, "immutable=1" if at_rest else "mode=ro", timeout)
+    try:
+        version = _version(connection, path, migrations)
+        if version < (oldest or len(migrations)):
+            raise UserError(
+                f"{path} has format {version}, and its writer has yet to bring it to {len(migrations)}"
+            )
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def close_keeping_log(connection: sqlite3.Connection, path: str) -> None:
+    """Close a WAL database and leave its -wal and -shm, which readers need and may not create."""
+    try:
+        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        # The last connection removes them, unless it is a read-only one.
+        last = _connect(path, "mode=ro", 0)
+        try:
+            last.execute("PRAGMA user_version").fetchall()
+            connection.close()
+        finally:
+            last.close()
+    finally:
+        connection.close()
+
+
+@contextmanager
+def transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    """All or nothing, with the write lock held from the start, so that what was read stays true."""
+    connection.execute("BEGIN IMMEDIATE")
+    try:
+        yield
+        connection.execute("COMMIT")
+    finally:
+        if connection.in_transaction:
+            connection.execute("ROLLBACK")
+
+
+@contextmanager
+def explained(path: str) -> Iterator[None]:
+    """Turn SQLite's errors into a message that names the file and the cause."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise UserError(describe(error, path)) from None
+
+
+def describe(error: sqlite3.Error, path: str) -> str:
+    if is_corrupt(error):
+        return f"{path} is damaged: {error}"
+    if "locked" in str(error):
+        return f"{path} is locked by another process"
+    return f"cannot use {path}: {error}"
+
+
+def is_corrupt(error: BaseException) -> bool:
+    # Python gives SQLite's error codes only from 3.11.
+    signs = ("malformed", "not a database", "no such table", "no such column", "unsupported file format")
+    return isinstance(error, sqlite3.DatabaseError) and any(sign in str(error) for sign in signs)
+
+
+def _create(path: str, mode: int) -> None:
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    except FileExistsError:
+        return
+    try:
+        files.set_mode(descriptor, mode)  # whatever the umask; SQLite's side files inherit it
+    finally:
+        os.close(descriptor)
+
+
+def _connect(path: str, options: str, timeout: float) -> sqlite3.Connection:
+    escaped = "".join(f"%{byte:02x}" for byte in os.fsencode(os.path.abspath(path)))
+    kind = sqlite3.Connection if options == "mode=rw" else _Reader
+    return sqlite3.connect(
+        f"file:{escaped}?{options}", timeout=timeout, isolation_level=None, factory=kind, uri=True
+    )
+
+
+def _version(connection: sqlite3.Connection, path: str, migrations: Migrations) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if not 0 <= version <= len(migrations):
+        raise UserError(
+            f"{path} has format {version}, and this release knows formats up to {len(migrations)}: "
+            "upgrade condor_gpu_monitor, or move the file away"
+        )
+    return version
+
+
+def _retry(attempt: Callable[[], sqlite3.Cursor], passing_fault: str, timeout: float) -> sqlite3.Cursor:
+    """For the faults that SQLite reports at once, whatever its timeout."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return attempt()
+        except sqlite3.OperationalError as error:
+            if passing_fault not in str(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+class _Reader(sqlite3.Connection):
+    """Without write access, it must wait while a writer that has just started rebuilds the log's index."""
+
+    def execute(self, *arguments: Any) -> sqlite3.Cursor:
+        return _retry(partial(super().execute, *arguments), "readonly database", 2.0)

@@ -1,0 +1,187 @@
+"""One slot's leases as ClassAd expressions. They hold the times, so a lease ends with none of our code alive.
+
+START can refuse a job but can't choose its GPU, so a partitionable slot keeps a count of each kind. Its
+dynamic slots get the same expressions. Whatever is undefined refuses no one.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from string import ascii_letters
+
+from condor_gpu_monitor.common.attributes.text import literal, quoted
+from condor_gpu_monitor.leases.enforcement.placing import Place
+from condor_gpu_monitor.leases.enforcement.slots import Node
+from condor_gpu_monitor.leases.holder import Holder
+from condor_gpu_monitor.leases.lease import Lease
+
+# A job that is running is never refused, since a site's PREEMPT may be made from START.
+_IS_NEW_JOB = 'isString(TARGET.User) && (MY.Activity =?= "Idle" || TARGET.User =!= MY.RemoteUser)'
+# Older startds crash if START is false while they accept a claim (HTCONDOR-3013).
+_IS_FRESH_CLAIM = (
+    'MY.State =?= "Claimed" && MY.Activity =?= "Idle" && MY.EnteredCurrentActivity =?= MY.EnteredCurrentState'
+)
+# Some accept any claim of a static slot, so it must refuse the job. Only the claim's request has this.
+_IS_CLAIM_REQUEST = "TARGET._condor_SECURE_CLAIM_ID =?= true"
+
+
+def slot_expressions(
+    node: Node, slot: int, places: Sequence[Place], since: Mapping[int, int]
+) -> dict[str, str]:
+    """By attribute. `since` has, by lease, the time from which new claims of this slot have heeded it."""
+    rules = _Rules(node, slot, [place for place in places if place.device.slot == slot])
+    if not rules.leases:
+        return {"GPUsLeases": "{}", "GPUsLeaseRefuses": "false", "GPUsKept": "0", "GPUsUnderLease": '""'}
+    refuses, kept = rules.counted(since) if slot in node.partitionable else rules.whole()
+    spared = _IS_FRESH_CLAIM if slot in node.partitionable else f"{_IS_FRESH_CLAIM} && {_IS_CLAIM_REQUEST}"
+    listed = [
+        {"Lease": it.id, "Owner": it.owner, "Group": it.group, "Reason": it.reason[:100]}
+        | {"Start": it.start, "End": it.end, "GPUs": [place.device.id for place in theirs]}
+        for it, theirs in rules.leases.items()
+    ]
+    return {
+        **rules.parts,
+        "GPUsLeases": literal(listed),
+        "GPUsLeaseRefuses": f"{_IS_NEW_JOB} && !({spared}) && ({refuses})",
+        "GPUsKept": kept,
+    }
+
+
+class _Rules:
+    """`parts` are the attributes to which the results refer. Holders are numbered, and kinds have letters."""
+
+    def __init__(self, node: Node, slot: int, places: Sequence[Place]) -> None:
+        self.parts: dict[str, str] = {}
+        self.leases: dict[Lease, list[Place]] = {}
+        for place in places:
+            self.leases.setdefault(place.lease, []).append(place)
+        self._devices = [device for device in node.devices if device.slot == slot]
+        kinds = list(dict.fromkeys(device.kind for device in self._devices if node.lists_free_gpus))
+        self._is_mixed = len(kinds) > 1
+        self._letters = {it.id: ascii_letters[kinds.index(it.kind) if kinds else 0] for it in self._devices}
+        holders = sorted({lease.holder for lease in self.leases}, key=lambda it: it.precedence)
+        self._holders: dict[int, Holder] = dict(enumerate(holders, 1))
+        for number, holder in self._holders.items():
+            self._part(f"Job{number}", holder.includes_job())
+            self._part(f"Claim{number}", holder.includes_claim())
+            self._part(f"On{number}", _any(map(_is_active, self._leases_of(number))))
+
+    def _part(self, name: str, expression: str) -> str:
+        self.parts[f"GPUsLease{name}"] = expression
+        return f"MY.GPUsLease{name}"
+
+    def _leases_of(self, number: int) -> list[Lease]:
+        return [lease for lease in self.leases if lease.holder == self._holders[number]]
+
+    def whole(self) -> tuple[str, str]:
+        """A static slot gives all its GPUs to any job, even to one that asks for none."""
+        leased = _any(f"MY.GPUsLeaseOn{number}" for number in self._holders)
+        welcome = _any(f"MY.GPUsLeaseOn{number} && MY.GPUsLeaseJob{number}" for number in self._holders)
+        return f"{leased} && !{welcome}", f"ifThenElse({leased} && !isString(MY.RemoteUser), MY.GPUs, 0)"
+
+    def counted(self, since: Mapping[int, int]) -> tuple[str, str]:
+        self.parts["GPUsUnderLease"] = self._marks()
+        self._part("Marks", 'join("", MY.ChildGPUsUnderLease)')
+        if self._is_mixed:
+            self._add_offer()
+        refusals, kept = [], []
+        for letter in sorted({self._letters[it.device.id] for its in self.leases.values() for it in its}):
+            free, takes = "MY.GPUs", "TARGET.RequestGPUs"
+            if self._is_mixed:
+                free = _count(letter, "MY.GPUsLeaseFree")
+                offered = "substr(MY.GPUsLeaseOffered, 0, int(TARGET.RequestGPUs))"
+                takes = self._part(f"Takes_{letter}", _count(letter, offered))
+            unmet = self._unmet(letter)
+            own = _sum(f"ifThenElse(MY.GPUsLeaseJob{n}, {it}, 0)" for n, it in unmet.items())
+            others = _sum(f"ifThenElse(MY.GPUsLeaseJob{n}, 0, {it})" for n, it in unmet.items())
+            # A holder may always take what is still due to them, or two holders would block each other.
+            refusals.append(f"{takes} > {own} && {free} - {takes} < {others}")
+            kept.append(f"min({{{free}, {_sum(unmet.values())}}})")
+        new = f"TARGET.RequestGPUs > 0 && {_any(refusals)}"
+        return (
+            f"ifThenElse(MY.PartitionableSlot =?= true, {new}, {self._claim_refuses(since)})",
+            f"ifThenElse(MY.PartitionableSlot =?= true, {_sum(kept)}, 0)",
+        )
+
+    def _claim_refuses(self, since: Mapping[int, int]) -> str:
+        """A claim that is older than a lease ends with its job. No one else may take over a holder's."""
+        reasons = [
+            f"{_is_active(lease)} && !MY.GPUsLeaseJob{number} && "
+            f"(MY.GPUsLeaseClaim{number} || MY.EnteredCurrentState <= {since[lease.id]})"
+            for number in self._holders
+            for lease in self._leases_of(number)
+        ]
+        return f'MY.State =?= "Claimed" && MY.GPUs > 0 && {_any(reasons)}'
+
+    def _marks(self) -> str:
+        """A dynamic slot's mark for each of its GPUs: ",<1><3>a" is one of kind a, with holders 1 and 3."""
+        holders = ", ".join(f'ifThenElse(MY.GPUsLeaseClaim{n}, "<{n}>", "")' for n in self._holders)
+        marks = 'strcat(replaceall(" ", MY.AssignedGPUs, ""), ",")'
+        for letter, ids in self._ids_by_letter().items():
+            pattern = "|".join(re.sub(r"[^\w:/-]", ".", name) for name in ids) if self._is_mixed else "[^,]+"
+            marks = f'replaceall("({pattern}),", {marks}, "#{letter} ")'
+        return f'ifThenElse(MY.GPUs > 0, replaceall("#", {marks}, strcat(",", {holders})), "")'
+
+    def _ids_by_letter(self) -> dict[str, list[str]]:
+        letters = dict.fromkeys(self._letters.values())
+        return {letter: [name for name, it in self._letters.items() if it == letter] for letter in letters}
+
+    def _unmet(self, letter: str) -> dict[int, str]:
+        """By holder, the GPUs of this kind that are leased to them and that they don't have."""
+        due: dict[int, str] = {}
+        unmet = {}
+        for number, holder in self._holders.items():
+            counts = {
+                lease: sum(
+                    it.device.copies for it in self.leases[lease] if self._letters[it.device.id] == letter
+                )
+                for lease in self._leases_of(number)
+            }
+            if not any(counts.values()):
+                continue
+            # One job may be of two holders, such as an owner and their group. It fills the first's first.
+            held = _count(f"<{number}>[^,]*{letter}", "MY.GPUsLeaseMarks")
+            for other, theirs in due.items() if holder.group else ():
+                of_both = _count(f"<{other}>[^,]*<{number}>[^,]*{letter}", "MY.GPUsLeaseMarks")
+                held += f" - min({{{theirs}, {of_both}}})"
+            total = _sum(f"ifThenElse({_is_active(it)}, {count}, 0)" for it, count in counts.items() if count)
+            due[number] = self._part(f"Due{number}{letter}", total)
+            unmet[number] = self._part(
+                f"Unmet{number}{letter}", f"max({{0, {due[number]} - max({{0, {held}}})}})"
+            )
+        return unmet
+
+    def _add_offer(self) -> None:
+        """The kinds of the free GPUs, and of those that fit the job. The startd gives it the first."""
+        kind = '"?"'
+        for letter, ids in self._ids_by_letter().items():
+            kind = f'ifThenElse(stringListMember(Id, {quoted(",".join(ids))}), "{letter}", {kind})'
+        self._part("Free", f'join("", evalInEachContext({kind}, MY.AvailableGPUs))')
+        # Looking up the job's attribute leaves HTCondor in the job's scope, where the slot is TARGET.
+        free = "TARGET.AvailableGPUs ?: MY.AvailableGPUs"
+        fits = self._part("Fits", f"evalInEachContext(TARGET.RequireGPUs, {free})")
+        letters = ", ".join(
+            f'ifThenElse({fits}[{index}] =?= true, substr(MY.GPUsLeaseFree, {index}, 1), "")'
+            for index in range(sum(device.copies for device in self._devices))
+        )
+        fitting = self._part("Fitting", f"strcat({letters})")
+        # A job that no free GPU fits either asks for nothing special, or doesn't match anyway.
+        self._part("Offered", f'ifThenElse({fitting} == "", MY.GPUsLeaseFree, {fitting})')
+
+
+def _is_active(lease: Lease) -> str:
+    return f"time() >= {lease.start} && time() < {lease.end}"
+
+
+def _any(terms: Iterable[str]) -> str:
+    return f"({' || '.join(terms)})"
+
+
+def _sum(terms: Iterable[str]) -> str:
+    return f"({' + '.join(terms)})"
+
+
+def _count(pattern: str, text: str) -> str:
+    """How often `pattern` is in `text`. ClassAds have no loop that can see the job."""
+    return f'size(replaceall("[^#]+", replaceall("{pattern}", {text}, "#"), ""))'

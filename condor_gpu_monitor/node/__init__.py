@@ -1,0 +1,1 @@
+"""The node half: it runs on an execute node, measures its GPUs, and stays light."""

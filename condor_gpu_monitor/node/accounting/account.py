@@ -1,0 +1,75 @@
+"""One run's account: when it ran, what it holds, and what is known to be wrong with its figures."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from condor_gpu_monitor.common.model import Claim
+from condor_gpu_monitor.common.reasons import Reason
+from condor_gpu_monitor.node.accounting.holding import Holding
+from condor_gpu_monitor.node.accounting.limits import STALL_SECONDS
+from condor_gpu_monitor.node.accounting.timeline import Timeline
+
+
+class RunAccount:
+    """Times are seconds on the monitor's clock."""
+
+    def __init__(self, claim: Claim, holdings: Sequence[Holding]) -> None:
+        self.claim = claim
+        self.timeline = Timeline(claim.start)
+        self.holdings = list(holdings)
+        for holding in holdings:
+            holding.begin(claim.start)
+        self.marks: list[str] = []  # reasons that hold for the whole run
+        self.start_seen = True
+        self.unseen_seconds = 0.0  # for which it may have gone on after an end that no one saw
+        # Busy seconds on GPUs that it was not given, and when it was last seen to compute there.
+        self.stray_seconds = 0.0
+        self.strayed_at: float | None = None
+
+    @property
+    def irreplaceable(self) -> object:
+        """Save the state when this changes: after a crash, no driver replays it."""
+        peaks = [(holding.peak.mib, holding.peak.doubt) for holding in self.holdings]
+        return peaks, len(self.marks), self.timeline.suspensions[-1:], self.strayed_at is None
+
+    def mark(self, reason: str) -> None:
+        """Put a reason on the run's figures for good. They stay defined."""
+        if reason not in self.marks:
+            self.marks.append(reason)
+
+    def miss_start(self) -> None:
+        """It began before any monitor watched. Its figures stay undefined, with the reason `start-unseen`."""
+        self.start_seen = False
+
+    def stop(self, time: float) -> None:
+        """Its process was seen to exit."""
+        time = self.timeline.stop(time)
+        for holding in self.holdings:
+            holding.rewind(time, with_power=True)
+
+    def stop_unseen(self, last_seen: float, now: float) -> None:
+        """It ended while no one watched. The last moment at which it is known to have run must do."""
+        self.stop(last_seen)
+        self.unseen_seconds += max(0.0, now - last_seen)
+        if now - last_seen > STALL_SECONDS:
+            self.doubt_peak()
+
+    def note_watched(self, last_poll: float) -> None:
+        """The monitor that saved this account went on polling until `last_poll`."""
+        for holding in self.holdings:
+            holding.note_watched(last_poll)
+
+    def note_silence(self, start: float, end: float) -> None:
+        """No device at all was looked at in this time."""
+        if self.timeline.worked_between(start, end) > STALL_SECONDS:
+            self.doubt_peak()
+
+    def note_stray(self, busy_seconds: float, time: float) -> None:
+        """One of its processes computed on a GPU that it was not given."""
+        self.stray_seconds += busy_seconds
+        self.strayed_at = time
+
+    def doubt_peak(self) -> None:
+        for holding in self.holdings:
+            holding.doubt_peak(Reason.PARTIAL)

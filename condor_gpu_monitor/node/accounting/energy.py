@@ -1,0 +1,51 @@
+"""Energy for the seconds that the counter, which is read seldom, doesn't tell apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from condor_gpu_monitor.common.model import Span
+from condor_gpu_monitor.node.accounting.timeline import Timeline, clip, overlap
+from condor_gpu_monitor.node.accounting.totals import Total, integral
+
+# The counter moves in steps, so a shorter stretch is a noisy guide.
+_GUIDE_SECONDS = 2.0
+# Figures are mostly computed just after a reading, when too little is carried to be worth weighing.
+_MOMENT = 0.1
+
+
+class Estimate(NamedTuple):
+    watts: float
+    doubt: float  # the error, at most, in seconds of the board's full power
+    unknown: float  # the seconds for which the load is not known, which `doubt` leaves out
+
+
+def carry_forward(
+    power: Total, busy: Total, news: Sequence[Span], timeline: Timeline, end: float
+) -> Estimate:
+    """The power from its last reading until `end`. It is as good as the load has been steady.
+
+    `news` are spans of utilization that `busy` doesn't have yet. `power` must have some seconds.
+    """
+    start = power.through
+    if end - start <= _MOMENT:
+        return Estimate((power.latest[-1].value if power.latest else power.amount / power.seconds), 0.0, 0.0)
+    guide = [(start - _GUIDE_SECONDS, start)]
+    loads = [*busy.latest, *news, *[Span(first, last, 0.0) for first, last in timeline.suspensions]]
+    joules, seconds = integral(clip(power.latest, guide, 0.0))
+    # A span of power says nothing of its parts, so compare with the load of all of it.
+    began = min([span.start for span in power.latest if span.end > guide[0][0]], default=start)
+    was_busy, was_measured = integral(clip(loads, [(began, start)], 0.0))
+    if not (seconds and was_measured):
+        joules, seconds, was_busy, was_measured = power.amount, power.seconds, busy.amount, busy.seconds
+    is_busy, is_measured = integral(clip(loads, [(start, end)], 0.0))
+    doubt = abs(is_busy - is_measured * was_busy / was_measured) if was_measured else 0.0
+    return Estimate(joules / seconds, doubt, max(0.0, end - start - is_measured))
+
+
+def blur(span: Span, timeline: Timeline) -> float:
+    """The doubt in taking a span's mean for the part of it in which the run lived."""
+    length = span.end - span.start
+    inside = overlap(timeline.stretches, span.start, span.end)
+    return inside * (length - inside) / length if inside else 0.0

@@ -1,0 +1,190 @@
+"""One run's account on one device. Only a `Holding` writes its own fields."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from condor_gpu_monitor.common.model import IDLE_BELOW, OK, Device, Reading, Span
+from condor_gpu_monitor.node.accounting.course import Course
+from condor_gpu_monitor.node.accounting.limits import IDLE_GAP_SECONDS
+from condor_gpu_monitor.node.accounting.memory import MemoryLook, Peak
+from condor_gpu_monitor.node.accounting.ownership import Part
+from condor_gpu_monitor.node.accounting.throttling import Throttling
+from condor_gpu_monitor.node.accounting.timeline import Timeline
+from condor_gpu_monitor.node.accounting.totals import Minute, Total, integral, with_spans
+
+_MOST_XIDS = 16
+_NOTHING = Total()
+
+
+class Busy(NamedTuple):
+    spans: Sequence[Span]
+    reason: str | None = None  # why they are doubtful, or why there are none
+    unsplit_seconds: float = 0.0
+    dropped: bool = False  # the device's use was measured, but not whose it is
+    doubt: float = 0.0  # the busy seconds by which they may be off
+
+
+class Charge(NamedTuple):
+    """What one reading adds to one holding."""
+
+    part: Part
+    has_company: bool
+    busy: Busy
+    spans: Mapping[str, Sequence[Span]]  # of power and the profiling counters
+    causes: Mapping[str, str]  # by metric, why it is missing or estimated
+    power_doubt: float
+    memory: MemoryLook | None
+
+
+class Holding:
+    def __init__(self, condor_id: str, share: float) -> None:
+        self.condor_id = condor_id
+        self.share = share  # of the device, under -repeat or -divide
+        self.device: Device | None = None
+        self.totals: dict[str, Total] = {}  # by metric
+        self.minutes: list[Minute] = []
+        self.course = Course(0.0)
+        self.unsplit_seconds = 0.0
+        self.busy_doubt = self.power_doubt = 0.0  # see Busy and energy.Estimate
+        self.peak = Peak()
+        self.baseline: float | None = None  # memory that the device shows for no process
+        self.had_company = False  # the last list of processes had others' in it
+        self.last_part: tuple[float, Part] | None = None  # of the last busy batch, with its time
+        self.idle_since: float | None = None  # moved on by each suspension since
+        self.last_reading = 0.0
+        self.as_expected_at = 0.0  # the driver has been read up to here, but not yet charged
+        self.source = ""
+        self.by_process = False
+        self.health = OK
+        self.gap_causes: dict[str, str] = {}  # by metric, why it was last missing
+        self.doubts: dict[str, float] = {}  # by reason, the seconds charged in spite of it
+        self.xids: list[int] = []
+        self.ecc_errors = 0
+        self.throttling = Throttling()
+
+    @property
+    def is_busy_now(self) -> bool:
+        """Whether the newest sample that was charged shows any work."""
+        latest = self.total("utilization").latest
+        return bool(latest and latest[-1].value)
+
+    def total(self, metric: str) -> Total:
+        """To be read only. It is empty for a metric that was never measured."""
+        return self.totals.get(metric, _NOTHING)
+
+    def begin(self, start: float) -> None:
+        """Its run began then. One that was restored with its course keeps that."""
+        if not self.course.start:
+            self.course = Course(start)
+
+    def bind(self, device: Device) -> None:
+        if self.device is None:
+            self.gap_causes.clear()
+            self.peak.miss(None)
+        self.device = device
+
+    def note_unresolved(self, cause: str) -> None:
+        """Its id names no device that can be read now."""
+        self.gap_causes["utilization"] = cause
+        self.peak.miss(cause)
+
+    def note_before_start(self, reading: Reading) -> None:
+        self.baseline = reading.unlisted_memory()
+
+    def note_fault(self, reading: Reading, timeline: Timeline) -> None:
+        if timeline.lives_between(reading.time, reading.time):
+            self.health = reading.health
+            self.note_unresolved(reading.health)
+        self.last_reading = max(self.last_reading, reading.time)
+
+    def note_errors(self, xids: Sequence[int], ecc_errors: int) -> None:
+        self.xids = list(dict.fromkeys((*self.xids, *xids)))[:_MOST_XIDS]
+        self.ecc_errors += ecc_errors
+
+    def note_as_expected(self, time: float, timeline: Timeline) -> None:
+        """The device's memory is unchanged, and its busy time keeps to this holding's average."""
+        self.as_expected_at = time
+        if not self.peak.why_unknown:
+            self.peak.see(None, time, timeline)
+            if timeline.end is None:
+                self.course.see(self.course.level, time)
+
+    def note_watched(self, last_poll: float) -> None:
+        """The last monitor polled until then. It saved a new peak or a doubt of it, but not its samples."""
+        if not self.peak.why_unknown:
+            self.peak.seen_at = max(self.peak.seen_at, last_poll)
+
+    def doubt_peak(self, reason: str) -> None:
+        self.peak.distrust(reason)
+
+    def add(self, reading: Reading, charge: Charge, timeline: Timeline) -> None:
+        self.source = reading.source or self.source
+        self.had_company = charge.has_company
+        self._add_busy(reading, charge.busy, charge.part)
+        for metric, spans in charge.spans.items():
+            self.totals.setdefault(metric, Total()).add(spans, reading.spans[metric][-1].end)
+        self.gap_causes.update(charge.causes)
+        self.power_doubt += charge.power_doubt
+        if reading.clock:
+            self.throttling = self.throttling.after(reading.clock, reading.time, timeline)
+        if charge.memory:
+            self.health = OK
+            self._add_memory(charge.memory, reading.time, timeline)
+        self.last_reading = max(self.last_reading, reading.time)
+
+    def rewind(self, time: float, with_power: bool) -> None:
+        """Take back what was charged after `time`, so that it can be charged afresh."""
+        for metric, total in self.totals.items():
+            taken = total.rewind(time) if with_power or metric != "power" else ()
+            if taken and metric == "utilization":
+                self.minutes = with_spans(self.minutes, taken, sign=-1)
+                self.course.add(taken, sign=-1)
+        if with_power:
+            self.course.end_level(time)
+        if self.idle_since is not None and self.idle_since >= time:
+            self.idle_since = None
+
+    def skip_idle_time(self, seconds: float) -> None:
+        if self.idle_since is not None:
+            self.idle_since += seconds
+
+    def _add_busy(self, reading: Reading, busy: Busy, part: Part) -> None:
+        self.unsplit_seconds += busy.unsplit_seconds
+        self.busy_doubt += busy.doubt
+        if busy.reason and (busy.dropped or not reading.spans.get("utilization")):
+            self.gap_causes["utilization"] = busy.reason
+        if busy.dropped:
+            self.idle_since = None
+        if not (batch := reading.spans.get("utilization")):
+            return
+        if not part.unsampled and any(span.value for span in batch):
+            self.last_part = reading.time, part
+        total = self.totals.setdefault("utilization", Total())
+        after = total.through
+        total.add(busy.spans, batch[-1].end)
+        if not busy.spans:
+            return
+        amount, seconds = integral(busy.spans)
+        self.by_process = self.by_process or (part.by_process and part.fraction != 1)
+        self.minutes = with_spans(self.minutes, busy.spans)
+        self.course.add_batch(busy.spans, amount, seconds)
+        if busy.reason:
+            self.doubts[busy.reason] = self.doubts.get(busy.reason, 0.0) + seconds
+        if amount >= IDLE_BELOW * seconds:
+            self.idle_since = None
+        elif self.idle_since is None or batch[0].start - after > IDLE_GAP_SECONDS:
+            self.idle_since = busy.spans[0].start
+
+    def _add_memory(self, look: MemoryLook, time: float, timeline: Timeline) -> None:
+        self.baseline = look.baseline
+        # What is seen only once may be too brief to count as a peak.
+        if look.doubt and (look.mib is not None or self.peak.why_unknown == look.doubt):
+            self.peak.distrust(look.doubt)
+        if look.mib is None:
+            self.peak.miss(look.why_unknown)
+            self.course.end_level(time)
+        else:
+            self.peak.see(look.mib, time, timeline)
+            self.course.see(look.mib, time)

@@ -1,0 +1,94 @@
+"""The figures of a board that change slowly, or seldom: its temperatures, its clock and its health."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+from condor_gpu_monitor.common.model import MOST_WATTS, THROTTLES
+from condor_gpu_monitor.node.devices.nvidia.errors import Calls
+
+# Rounds are at most 9 s apart, so a fault is known within 30 s.
+_EVERY = 20.0
+# Temperature and clock follow the load, which the energy counter shows at no cost.
+_POWER_STEP, _SHORTEST_POWER_SPAN = 1.5, 0.5
+_CHIP_SENSOR, _SM_CLOCK, _MEMORY_LIMIT = 0, 1, 2
+# NVML's and DCGM's markers for "no value" start here.
+_BLANK = 0x7FFFFFF0
+_HOTTEST = 200
+
+# By NVML's field: the metric, the factor to its unit, and the least and most that are believed.
+# A board with no sensor in its memory may answer 0.
+_FIELDS = {
+    4: ("ecc_uncorrected", 1, 0, _BLANK - 1),
+    82: ("memory_temperature", 1, 1, _HOTTEST),
+    94: ("pcie_replays", 1, 0, _BLANK - 1),
+    142: ("remapped_corrected", 1, 0, _BLANK - 1),
+    143: ("remapped_uncorrected", 1, 0, _BLANK - 1),
+    144: ("remap_pending", 1, 0, 1),
+    145: ("remap_failed", 1, 0, 1),
+    186: ("power_instant", 0.001, 1, MOST_WATTS * 1000),
+    230: ("recovery_action", 1, 0, 255),
+}
+_REQUEST = [(field, 0) for field in _FIELDS]
+# The value's type, error and bytes, read faster than pynvml does it.
+_RESULT = struct.Struct("24xii8s")
+_VALUE_TYPES = dict(enumerate(map(struct.Struct, "dILQqiH")))
+
+
+def limits(calls: Calls, handle: Any) -> dict[str, Any]:
+    """The fields of `Device` that a check-up's figures are held against."""
+    mhz = calls.maybe("nvmlDeviceGetMaxClockInfo", handle, _SM_CLOCK)
+    celsius = calls.maybe("nvmlDeviceGetTemperatureThreshold", handle, _MEMORY_LIMIT)
+    return {
+        "max_sm_clock": mhz if mhz and mhz < _BLANK else None,
+        "max_memory_temperature": celsius if celsius and celsius <= _HOTTEST else None,
+    }
+
+
+class Checkups:
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._due = float("-inf")
+        self._energy: tuple[float, float] | None = None  # the time and joules of the last `is_due`
+        self._watts: float | None = None
+        self._checked_watts: float | None = None
+
+    def want(self) -> None:
+        self._due = float("-inf")
+
+    def is_due(self, now: float, joules: float | None) -> bool:
+        then, before = self._energy or (None, 0.0)
+        if joules is not None and (then is None or now - then > _SHORTEST_POWER_SPAN):
+            self._energy, self._watts = (
+                (now, joules),
+                None if then is None else (joules - before) / (now - then),
+            )
+        watts, checked = self._watts, self._checked_watts
+        if now >= self._due or watts is None:
+            return now >= self._due
+        return checked is None or not checked / _POWER_STEP <= watts <= checked * _POWER_STEP
+
+    def read(self, handle: Any, now: float, gauges: dict[str, float]) -> None:
+        """Add the figures to `gauges`."""
+        maybe = self._calls.maybe
+        celsius = maybe("nvmlDeviceGetTemperature", handle, _CHIP_SENSOR)
+        if celsius is None:
+            celsius = maybe("nvmlDeviceGetTemperatureV", handle, _CHIP_SENSOR)
+        mhz = maybe("nvmlDeviceGetClockInfo", handle, _SM_CLOCK)
+        events = maybe("nvmlDeviceGetCurrentClocksEventReasons", handle)
+        if events is None:
+            events = maybe("nvmlDeviceGetCurrentClocksThrottleReasons", handle)
+        for name, value in ("temperature", celsius), ("sm_clock", mhz), ("clock_events", events):
+            if value is not None and 0 <= value < _BLANK:
+                gauges[name] = value
+        if "clock_events" in gauges:
+            for name, bits in THROTTLES.items():
+                gauges[name] = 1 if events & bits else 0
+        results = _RESULT.iter_unpack(maybe("nvmlDeviceGetFieldValues", handle, _REQUEST) or b"")
+        for (name, factor, least, most), (kind, error, raw) in zip(_FIELDS.values(), results):
+            if not error and kind in _VALUE_TYPES:
+                (value,) = _VALUE_TYPES[kind].unpack_from(raw)
+                if least <= value <= most:
+                    gauges[name] = value * factor
+        self._due, self._checked_watts = now + _EVERY, self._watts

@@ -1,0 +1,131 @@
+"""From the driver's ring of utilization samples to spans on our clock, with none lost or repeated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from condor_gpu_monitor.common.model import Span
+
+# NVML promises a sample every 1/6 s to 1 s.
+_SHORTEST_PERIOD = 1 / 6
+_LONGEST_PERIOD = 1.1
+# No sample for this long means that the ring has stopped, or that its clock went back.
+_SILENCE = 1.3
+_SLACK = 0.05
+_RING_SECONDS = 11.0
+
+
+class SampleRing:
+    """Timestamps are microseconds on a clock that NVML doesn't name, and that may step."""
+
+    def __init__(self) -> None:
+        self.since = 0  # what to ask the driver for next
+        self.silent = False
+        self.junk = False
+        self._omits_idle = False  # as the GB10's does, so that a hole in it is idle time
+        self._covered = 0.0
+        self._last_poll: float | None = None
+        self._last_news = 0.0
+        self._offset: float | None = None
+        self._offset_is_exact = False
+        self._period = _SHORTEST_PERIOD
+        self._steps: list[float] = []
+        self._newest = 0
+        # After a step back, old samples look newer than new ones until the ring has turned over.
+        self._seen: set[int] | None = None
+
+    def take(self, samples: Sequence[tuple[int, int]], now: float, clocks: Iterable[float]) -> list[Span]:
+        """`samples` are (timestamp, percent) after `since`. `clocks` are the system's, read at `now`."""
+        first, previous_poll, self._last_poll = self._last_poll is None, self._last_poll, now
+        rewound = not first and self.since == 0
+        fresh = self._unseen(samples) if rewound else sorted(s for s in samples if s[0] > self.since)
+        if first or fresh:
+            self._last_news = now
+        self.silent = not fresh and (first or self.silent or now - self._last_news > _SILENCE)
+        if not fresh:
+            if self.silent and not rewound:
+                self.since, self._seen = 0, None
+            return []
+
+        self._learn_period([self._newest, *[stamp for stamp, _ in fresh[-5:]]])
+        self._newest = fresh[-1][0]
+        self.since = 0 if self._seen else self._newest
+        if not self._align(self._newest / 1e6, now, previous_poll, clocks):
+            return []
+        return self._spans(fresh, now)
+
+    def is_unbroken(self, after: int, newest: int, count: int, now: float) -> bool:
+        """Whether `count` samples reach from the timestamp `after` to the present, with none missing."""
+        if not after or self.silent or self._offset is None:
+            return False
+        age, missing = now - self._offset - newest / 1e6, (newest - after) / 1e6 - count * self._period
+        return -self._period < age < 2 * self._period and abs(missing) < self._period / 2
+
+    def fill(self, value: float, now: float) -> list[Span]:
+        """A span for the driver's current rate, which stands in while the ring is silent."""
+        # An idle rate also vouches for the wait in which the ring turned out to have stopped.
+        self._omits_idle = self._omits_idle or value == 0
+        reach = _RING_SECONDS if value == 0 and self._steps else _LONGEST_PERIOD
+        start = max(self._covered, now - reach) if self._covered else now
+        self._covered = now
+        return [Span(start, now, value)] if start < now else []
+
+    def _learn_period(self, stamps: Sequence[int]) -> None:
+        steps = [(later - earlier) / 1e6 for earlier, later in zip(stamps, stamps[1:])]
+        self._steps = [*self._steps, *[step for step in steps if 0 < step <= _LONGEST_PERIOD]][-5:]
+        if self._steps:
+            self._period = sorted(self._steps)[len(self._steps) // 2]
+
+    def _unseen(self, samples: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        stamps = {stamp for stamp, _ in samples}
+        if self._seen is None:
+            # What is there now is old or from the silence, unless it follows the last sample taken.
+            self._seen = {stamp for stamp in stamps if stamp <= self._newest}
+        fresh = sorted(sample for sample in samples if sample[0] not in self._seen)
+        misleading = not fresh or max(stamps) > fresh[-1][0]
+        self._seen = stamps if misleading else set()
+        return fresh
+
+    def _align(self, newest: float, now: float, previous_poll: float | None, clocks: Iterable[float]) -> bool:
+        for clock in clocks:
+            if -_SLACK <= clock - newest <= 2 * _LONGEST_PERIOD:
+                self._offset, self._offset_is_exact = now - clock, True
+                return True
+        if previous_poll is None:
+            # Nothing dates these: a ring that stops when idle may be minutes old.
+            return False
+        mapped = None if self._offset is None else newest + self._offset
+        if mapped is None or not previous_poll - _LONGEST_PERIOD <= mapped <= now + self._period:
+            self._offset = now - min(self._period, now - previous_poll) / 2 - newest
+            self._offset_is_exact = False
+        elif mapped > now and not self._offset_is_exact:
+            self._offset = now - newest
+        return True
+
+    def _spans(self, samples: Sequence[tuple[int, int]], now: float) -> list[Span]:
+        assert self._offset is not None
+        spans: list[Span] = []
+        self.junk = False
+        covered, offset, period = self._covered, self._offset, self._period
+        began, level = covered, None  # the run of equal samples that ends at `covered`
+        for stamp, percent in samples:
+            end = stamp / 1e6 + offset
+            if end > now:
+                end = now
+            if end <= covered:
+                continue
+            start = covered if end - covered <= (1.5 if self._omits_idle else 2.5) * period else end - period
+            if percent != level or start != covered:
+                if level is not None:
+                    spans.append(Span(began, covered, level / 100))
+                if self._omits_idle and 0 < start - covered <= _RING_SECONDS:
+                    spans.append(Span(covered, start, 0.0))
+                began, level = start, percent if percent <= 100 else None
+                self.junk |= level is None
+            if not percent:
+                self._omits_idle = False
+            covered = end
+        if level is not None:
+            spans.append(Span(began, covered, level / 100))
+        self._covered = covered
+        return spans

@@ -1,0 +1,80 @@
+"""All the MIG slices of one board."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from condor_gpu_monitor.common.host import clock
+from condor_gpu_monitor.common.model import Device, Reading, Span
+from condor_gpu_monitor.node.devices.nvidia.dcgm_doubts import StoppedProfiler, doubt_mixed_sizes
+from condor_gpu_monitor.node.devices.nvidia.errors import Calls
+from condor_gpu_monitor.node.devices.nvidia.mig import Place, Slice, find_slices
+from condor_gpu_monitor.node.devices.rates import LONGEST_UNREAD
+
+if TYPE_CHECKING:
+    from condor_gpu_monitor.node.devices.nvidia.dcgm import Dcgm
+
+_NO_INSTANCE = 0xFFFFFFFF
+
+
+class Slices:
+    def __init__(self, calls: Calls, dcgm: Dcgm | None, has_gpm: Callable[[], bool]) -> None:
+        self._calls, self._dcgm, self._has_gpm = calls, dcgm, has_gpm
+        self._slices: dict[Place, Slice] = {}
+        self._profiler = StoppedProfiler()
+        self._limit_watts: float | None = None
+        self._read_at = 0.0
+
+    @property
+    def profiler_is_stopped(self) -> bool:
+        return self._profiler.is_stopped
+
+    def follow(self, board_handle: Any, board: Device) -> list[Device]:
+        """Find the slices that there are now."""
+        size = self._calls.maybe("nvmlDeviceGetMaxMigDeviceCount", board_handle) or 0
+        handles = find_slices(board_handle, size)
+        for gone in self._slices.keys() - handles.keys():
+            self._slices.pop(gone).close()
+        for place, handle in handles.items():
+            is_new = place not in self._slices
+            if is_new:
+                self._slices[place] = Slice(place, handle, board, size)
+            piece = self._slices[place]
+            piece.handle = handle
+            if is_new or piece.may_gain_gpm:
+                piece.start_counters(board_handle, self._has_gpm(), self._dcgm)
+        if self._dcgm:
+            milliwatts = self._calls.maybe("nvmlDeviceGetEnforcedPowerLimit", board_handle)
+            self._limit_watts = milliwatts and milliwatts / 1000
+        return [piece.device for piece in self._slices.values()]
+
+    def read(self, thorough: bool, list_anyway: bool, power: tuple[Span, ...]) -> list[Reading]:
+        taken: dict[int, Any] = {}
+        self._read_at = clock.now()
+        readings = [piece.read(thorough, list_anyway, taken) for piece in self._slices.values()]
+        if self._dcgm:
+            readings = self._profiler.check(readings, power, self._limit_watts)
+            readings = doubt_mixed_sizes(readings, [place.instance_size for place in self._slices])
+        return [r._replace(spans={**r.spans, "power": power}) for r in readings] if power else readings
+
+    def have_news(self, slack_seconds: float) -> bool:
+        """Slices have no ring to look at, so only a slack that outlasts any load can spare a reading."""
+        if self._dcgm or clock.now() - self._read_at >= min(slack_seconds, LONGEST_UNREAD):
+            return True
+        return any(piece.memory_has_changed() for piece in self._slices.values())
+
+    def read_memory(self) -> list[Reading]:
+        return [piece.read_memory() for piece in self._slices.values()]
+
+    def with_xids(self, readings: Sequence[Reading], xids: Sequence[tuple[int, int]]) -> list[Reading]:
+        """Each slice gets those of its GPU instance, and those of the whole board."""
+        return [
+            reading._replace(xids=tuple(x for x, where in xids if where in (place.instance_id, _NO_INSTANCE)))
+            for reading, place in zip(readings, self._slices)
+        ]
+
+    def close(self) -> None:
+        for piece in self._slices.values():
+            piece.close()
+        self._slices, self._profiler = {}, StoppedProfiler()

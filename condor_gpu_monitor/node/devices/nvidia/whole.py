@@ -1,0 +1,94 @@
+"""The use of an NVIDIA GPU that has no slices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from condor_gpu_monitor.common.model import JOB_COUNTERS, MOST_WATTS, GpuProcess, Span
+from condor_gpu_monitor.node.devices.nvidia.counters import Counters
+from condor_gpu_monitor.node.devices.nvidia.errors import Calls
+from condor_gpu_monitor.node.devices.nvidia.memory import Processes
+from condor_gpu_monitor.node.devices.nvidia.sensors import present_watts
+from condor_gpu_monitor.node.devices.nvidia.shaping import pieces, shaped
+from condor_gpu_monitor.node.devices.nvidia.utilization import Utilization, mean_of, weighed
+from condor_gpu_monitor.node.devices.rates import after
+
+# The ring is read after the counters, and on a slow driver this much after.
+_KEPT_SECONDS = 2.0
+_POWER_LAG_SECONDS = 1.0
+_COUNTER_RANGES = [(metric, 0.0, 1.0) for metric in JOB_COUNTERS]
+
+
+class WholeGpu:
+    def __init__(self, calls: Calls, driver_version: str, failed_at: float | None = None) -> None:
+        self.utilization = Utilization(calls)
+        self.processes = Processes(calls, driver_version)
+        self.counters: Counters | None = None
+        self.failed_at = failed_at
+        self._calls = calls
+        self._unweighed: dict[int, GpuProcess] = {}  # those that were listed since the last weights
+        self._last_busy: tuple[Span, ...] = ()
+        self._idle_watts: float | None = None
+
+    def list_processes(self, handle: Any, memory_used: float | None, anyway: bool) -> bool:
+        self._unweighed.update({process.pid: process for process in self.processes.all() or ()})
+        return self.processes.follow(handle, memory_used, anyway)
+
+    def read(
+        self,
+        handle: Any,
+        thorough: bool,
+        just_listed: bool,
+        spans: dict[str, tuple[Span, ...]],
+        gauges: dict[str, float],
+        reasons: dict[str, str],
+    ) -> tuple[GpuProcess, ...] | None:
+        """The processes. It adds the other figures to its arguments, and shapes the power in `spans`."""
+        if self.counters:
+            counted, why_not = self.counters.take(thorough)
+            spans.update(counted)
+            reasons.update(why_not)
+        found, reason = self.utilization.spans(handle)
+        busy = tuple(found)
+        if self.failed_at is not None:
+            # What the ring holds of the time in which the GPU failed can't be trusted.
+            busy, self.failed_at = after(busy, self.failed_at), None
+        if reason:
+            reasons["utilization"] = reason
+        processes = self._weigh(handle, busy, just_listed) if busy else self.processes.all()
+        if busy:
+            spans["utilization"] = busy
+            recent = self._last_busy + busy
+            self._shape(handle, spans, recent)
+            self._last_busy = after(recent, busy[-1].end - _KEPT_SECONDS)
+        if thorough:
+            rates = self._calls.maybe("nvmlDeviceGetUtilizationRates", handle)
+            if rates and rates.memory <= 100:
+                gauges["memory_activity"] = rates.memory / 100
+        return processes
+
+    def _weigh(self, handle: Any, busy: tuple[Span, ...], just_listed: bool) -> tuple[GpuProcess, ...] | None:
+        if self.processes.listed is None:
+            return None
+        weights = self.utilization.weights(handle, busy)
+        if not just_listed and (weights is None or weights.keys() - self.processes.listed.keys()):
+            # One process may have taken another's place, with just as much memory.
+            self.list_processes(handle, self.processes.memory_used, anyway=True)
+        present, earlier, self._unweighed = self.processes.all(), self._unweighed, {}
+        if present is None:
+            return None
+        gone = [
+            p._replace(memory=0.0) for pid, p in earlier.items() if pid not in (self.processes.listed or ())
+        ]
+        return (*present, *gone) if weights is None else weighed([*present, *gone], weights, mean_of(busy))
+
+    def _shape(self, handle: Any, spans: dict[str, tuple[Span, ...]], busy: tuple[Span, ...]) -> None:
+        if all(span.value for span in busy):
+            return
+        last = busy[-1]
+        if self._idle_watts is None and not last.value and last.end - last.start > _POWER_LAG_SECONDS:
+            self._idle_watts = present_watts(self._calls, handle)
+        for metric, idle, most in [("power", self._idle_watts, MOST_WATTS), *_COUNTER_RANGES]:
+            if idle is not None and len(spans.get(metric, ())) == 1:
+                [span] = spans[metric]
+                spans[metric] = shaped(span, pieces(span.start, span.end, busy), idle, most)

@@ -1,0 +1,104 @@
+"""Notices that HTCondor has suspended a job. A job that stops itself is merely idle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from condor_gpu_monitor.common.host import clock, freezer, proc
+from condor_gpu_monitor.common.reasons import Reason
+from condor_gpu_monitor.node.accounting import limits
+from condor_gpu_monitor.node.accounting.account import RunAccount
+from condor_gpu_monitor.node.accounting.ledger import Ledger
+from condor_gpu_monitor.node.monitor.tracking.run_state import RunEvent, RunState
+from condor_gpu_monitor.node.monitor.tracking.starter import Starter
+from condor_gpu_monitor.node.runtime.loop import Loop
+
+_ASK_AGAIN_AFTER = 60.0
+# The ledger can take back this many seconds of what it has charged.
+_LATEST_NEWS = 15.0
+# A suspended job is looked at so often that its return is dated within this part of its run.
+_PRECISION, _SHORTEST_LOOK, _LONGEST_LOOK = 0.005, 0.1, 1.0
+
+
+class _Watch:
+    def __init__(self, pid: int, ran_at: float) -> None:
+        self.pid = pid
+        self.freezers = freezer.freezer_files(proc.cgroups(pid))
+        self.ran_at = ran_at  # when it was last seen not to be halted
+        self.halted_at = ran_at  # when it was last seen halted
+        self.asked_at: float | None = None  # about this halt
+        self.answered = False
+
+
+class Suspensions:
+    """`ask()` queries the startd, and `on_change(starter)` follows each suspension and its end."""
+
+    def __init__(
+        self, loop: Loop, ledger: Ledger, ask: Callable[[], None], on_change: Callable[[Starter], None]
+    ) -> None:
+        self._loop, self._ledger, self._ask, self._on_change = loop, ledger, ask, on_change
+        self._watches: dict[str, _Watch] = {}
+
+    def watch(self, starter: Starter, pid: int, last_seen: float) -> None:
+        """`pid` is the job's first process. Its state was last known at `last_seen`."""
+        self._watches[starter.key] = _Watch(pid, last_seen)
+        if starter.state is RunState.SUSPENDED:
+            self.look(starter)
+
+    def forget(self, starter: Starter) -> None:
+        self._watches.pop(starter.key, None)
+
+    def follow_readings(self, starter: Starter) -> None:
+        """A suspension stops a GPU's work, so the readings show it first, unless others use the GPU too."""
+        watch, holdings = self._watches.get(starter.key), starter.run.holdings if starter.run else ()
+        is_busy = any(holding.is_busy_now and not holding.had_company for holding in holdings)
+        if watch and (watch.asked_at is not None or not is_busy):
+            self.look(starter)
+
+    def look(self, starter: Starter) -> None:
+        watch, now = self._watches.get(starter.key), clock.now()
+        if not (watch and starter.run):
+            return
+        if not freezer.is_halted(watch.pid, watch.freezers):
+            self._note_running(starter, starter.run, watch, now)
+            return
+        watch.halted_at = now
+        if starter.state is RunState.SUSPENDED:
+            delay = min(max(_PRECISION * (now - starter.run.claim.start), _SHORTEST_LOOK), _LONGEST_LOOK)
+            self._loop.soon(f"suspended {starter.key}", delay, partial(self.look, starter))
+        elif watch.asked_at is None or now - watch.asked_at > _ASK_AGAIN_AFTER:
+            watch.asked_at = now
+            self._ask()
+
+    def _note_running(self, starter: Starter, run: RunAccount, watch: _Watch, now: float) -> None:
+        if starter.state is RunState.SUSPENDED:
+            if now - watch.halted_at > limits.STALL_SECONDS:
+                # It may have worked for all this time.
+                run.mark(Reason.PARTIAL)
+            self._ledger.unsuspend(run, now)
+            starter.take(RunEvent.CONTINUED)
+            self._on_change(starter)
+        elif not watch.answered and now - (watch.asked_at or now) > limits.average_slack(
+            now - run.claim.start
+        ):
+            # The startd has not said whether this was a suspension.
+            run.mark(Reason.PARTIAL)
+        watch.ran_at, watch.asked_at, watch.answered = now, None, False
+
+    def take_answer(self, starter: Starter, suspended_since: int | None) -> None:
+        """`suspended_since` is the startd's word, in Unix seconds."""
+        watch, now = self._watches.get(starter.key), clock.now()
+        if not (watch and starter.run and starter.state is RunState.RUNNING):
+            return
+        if not freezer.is_halted(watch.pid, watch.freezers):
+            return
+        watch.answered = True
+        if suspended_since:
+            since = min(max(watch.ran_at, suspended_since - clock.wall_offset()), now)
+            if now - since > _LATEST_NEWS + limits.average_slack(now - starter.run.claim.start):
+                starter.run.mark(Reason.PARTIAL)
+            self._ledger.suspend(starter.run, since)
+            starter.take(RunEvent.SUSPENDED)
+            self._on_change(starter)
+            self.look(starter)

@@ -1,0 +1,195 @@
+"""The process that talks to drivers.
+
+One thread answers the core's requests, a call at a time. The main thread sleeps until the core says that an
+answer is late. It then sends what there is, and if a call is stuck, leaves it to its thread and starts
+another for the rest.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn
+
+from condor_gpu_monitor.common.host import clock, pipes, signals
+from condor_gpu_monitor.common.settings import Settings
+from condor_gpu_monitor.node import devices
+from condor_gpu_monitor.node.devices import pulse
+from condor_gpu_monitor.node.sampling.driver import Driver
+from condor_gpu_monitor.node.sampling.messages import Receiver, Report, Request, send
+from condor_gpu_monitor.node.sampling.rota import Seat, Task
+from condor_gpu_monitor.node.sampling.states import SET_ASIDE_AFTER
+
+# A run's end does not wait longer than this, and one board's reading, for a long request.
+_LISTEN_EVERY = 0.01
+_SUM_UP_EVERY = 2.0
+
+
+class _Turn(NamedTuple):
+    driver: Driver
+    seat: Seat
+    task: Task
+    thread: int
+
+    def call_began(self) -> float:
+        return max(self.seat.began or 0.0, pulse.last_beat(self.thread))
+
+
+class Worker:
+    def __init__(self, settings: Settings, requests: Receiver, reports: int) -> None:
+        self._requests, self._reports = requests, reports
+        self._lock = threading.Lock()
+        self._report = Report()
+        self._drivers = [Driver(name, settings, self._has_boards) for name in devices.SOURCES]
+        self._current: _Turn | None = None
+        self._aside: list[_Turn] = []
+        self._taken = 0  # how many requests
+        self._listened_at = self._sum_up_by = 0.0
+
+    def start(self) -> None:
+        _start_thread(self._serve)
+
+    def take(self, requests: Sequence[Request]) -> None:
+        with self._lock:
+            for request in requests:
+                self._taken += 1
+                for driver in self._drivers:
+                    driver.take_request(request)
+        self._listened_at = clock.now()
+
+    def hurry(self) -> None:
+        with self._lock:
+            turn = self._current
+            if turn and clock.now() - turn.call_began() > SET_ASIDE_AFTER:
+                turn.driver.rota.set_aside(turn.seat, turn.call_began())
+                self._aside.append(turn)
+                self._current = None
+                self.start()
+            self._send()
+
+    def _has_boards(self) -> bool:
+        return any(driver.rota.seats for driver in self._drivers)
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                turn = self._current = self._next_turn()
+                if turn is None:
+                    self._finish_request()
+            if turn and not self._attempt(turn):
+                pulse.forget(turn.thread)
+                return
+            if turn is None or self._has_mail():
+                self._listen()
+
+    def _next_turn(self) -> _Turn | None:
+        now = clock.now()
+        for turn in self._aside:
+            turn.seat.call_began = turn.call_began()
+        for driver in self._drivers:
+            if chosen := driver.rota.take(now):
+                return _Turn(driver, *chosen, threading.get_ident())
+        return None
+
+    def _attempt(self, turn: _Turn) -> bool:
+        """False if the turn was set aside, and so this thread is no longer the serving one."""
+        result = turn.driver.do(turn.seat, turn.task)
+        with self._lock:
+            result(self._report)
+            serving = self._current is turn
+            if serving:
+                self._current = None
+            else:
+                self._aside.remove(turn)
+            if turn.seat.is_awaited or not serving:
+                self._send()
+        return serving
+
+    def _has_mail(self) -> bool:
+        if clock.now() - self._listened_at < _LISTEN_EVERY:
+            return False
+        self._listened_at = clock.now()
+        return pipes.has_input(self._requests.descriptor)
+
+    def _listen(self) -> None:
+        requests: list[Request] = []
+        try:
+            while not requests:
+                requests = self._requests.read()
+        except EOFError:
+            os._exit(0)
+        self.take(requests)
+
+    def _finish_request(self) -> None:
+        self._report.complete = True
+        self._send()
+
+    def _send(self) -> None:
+        report, self._report = self._report, Report()
+        report.taken = self._taken
+        report.strained = any(driver.rota.strained for driver in self._drivers)
+        # A worker that always has more to do must still say how the drivers are.
+        if report.complete or clock.now() > self._sum_up_by:
+            self._sum_up_by = clock.now() + _SUM_UP_EVERY
+            report.settled = True
+            for turn in self._aside:
+                turn.seat.call_began = turn.call_began()
+            for driver in self._drivers:
+                driver.sum_up(report, clock.now())
+        try:
+            send(self._reports, report)
+        except OSError:
+            os._exit(0)
+
+
+def _start_thread(work: Callable[[], None]) -> None:
+    def run() -> None:
+        try:
+            work()
+        except BaseException:
+            # Without this thread nothing would be answered. The core logs our stderr, and replaces us.
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+def _defer_ctypes_util() -> None:
+    """pynvml imports this and never calls it. With all that it imports, it takes 2 MiB."""
+
+    def find_library(name: str) -> Any:
+        if sys.modules.get("ctypes.util") is stand_in:
+            del sys.modules["ctypes.util"]
+        return import_module("ctypes.util").find_library(name)
+
+    stand_in = sys.modules["ctypes.util"] = ModuleType("ctypes.util")
+    vars(stand_in)["find_library"] = find_library
+
+
+def main(requests: int, alarm: int, reports: int) -> NoReturn:
+    # A signal to the whole process group is for the core, whose end is ours.
+    for number in signal.SIGTERM, *signals.QUIT, *signals.HANG_UP:
+        signal.signal(number, signal.SIG_IGN)
+    faulthandler.enable()
+    for descriptor in requests, alarm, reports:
+        os.set_inheritable(descriptor, False)
+    _defer_ctypes_util()
+    receiver = Receiver(requests)
+    messages: list[Any] = []
+    try:
+        while len(messages) < 2:
+            messages += receiver.read()
+    except EOFError:
+        os._exit(0)
+    worker = Worker(messages[0], receiver, reports)
+    worker.take(messages[1:])
+    worker.start()
+    while os.read(alarm, 64):
+        worker.hurry()
+    os._exit(0)

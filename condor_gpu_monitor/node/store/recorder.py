@@ -1,0 +1,162 @@
+"""The monitor's side of the store: it takes what it is given at once, and a thread writes it later."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+from collections.abc import Callable
+
+from condor_gpu_monitor.common import sqlite
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.settings import Settings
+from condor_gpu_monitor.node.snapshot import RunEntry, Snapshot
+from condor_gpu_monitor.node.store.bounds import Bounds
+from condor_gpu_monitor.node.store.entries import Moment, RunRow, Sampler, finished_run
+from condor_gpu_monitor.node.store.schema import FILE_NAME
+from condor_gpu_monitor.node.store.waiting import WaitingRuns
+from condor_gpu_monitor.node.store.writer import Writer, set_aside
+
+SNAPSHOTS_PER_WRITE = 3
+# What waits while the store fails: 20 minutes of 8 GPUs. Past it, the oldest go.
+MAX_WAITING_SAMPLES = 1920
+MAX_WAITING_RUNS = 500
+_CLOSE_WAIT = 1.0
+
+
+class Recorder:
+    """No method raises, and adding never blocks. `report_problem` is called on its thread, at each change."""
+
+    def __init__(self, settings: Settings, report_problem: Callable[[str | None], None]) -> None:
+        self._path = os.path.join(settings.state_dir, FILE_NAME)
+        self._waiting_file = WaitingRuns(settings.state_dir)
+        self._bounds = Bounds.of(settings)
+        self._report_problem = report_problem
+        self._sampler = Sampler()
+        self._snapshots_seen = 0
+        self._writer: Writer | None = None
+        self._problem: str | None = None
+        self._lock = threading.Lock()  # held only to move items, never during I/O
+        self._moments: list[Moment] = []
+        self._runs = self._waiting_file.read() if settings.store else []
+        self._runs_in_hand: list[RunRow] = []  # while the thread writes them
+        self._file_lock = threading.Lock()
+        self._refusal: str | None = None
+        self._wake = threading.Event()
+        self._open = settings.store
+        self._thread = threading.Thread(target=self._work, name="store", daemon=True)
+        if self._open:
+            try:
+                self._thread.start()
+            except RuntimeError as error:
+                self._open = False
+                self._report(f"cannot keep history: {error}")
+
+    def add_snapshot(self, snapshot: Snapshot) -> None:
+        if not self._open:
+            return
+        try:
+            self._queue([self._sampler.moment(snapshot)], [])
+        except Exception as error:
+            self._refusal = f"cannot store a snapshot: {error!r}"
+        # The first few go at once, so that a new node has something to show.
+        if self._snapshots_seen < SNAPSHOTS_PER_WRITE or self._snapshots_seen % SNAPSHOTS_PER_WRITE == 0:
+            self._wake.set()
+        self._snapshots_seen += 1
+
+    def add_run(self, run: RunEntry, replace: bool = True) -> None:
+        """Without `replace`, a record of the same run that is there already stays."""
+        if not self._open:
+            return
+        try:
+            self._queue([], [finished_run(run, replace)])
+        except Exception as error:
+            self._refusal = f"cannot store a run: {error!r}"
+        self._wake.set()
+
+    def keep_unwritten(self) -> None:
+        """Puts the runs that the store doesn't have yet in a file, which the next monitor reads."""
+        with self._file_lock:
+            with self._lock:
+                unwritten = self._runs_in_hand + self._runs
+            self._waiting_file.keep(unwritten)
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._wake.set()
+            self._thread.join(_CLOSE_WAIT)
+
+    def _queue(self, moments: list[Moment], runs: list[RunRow], *, first: bool = False) -> None:
+        with self._lock:
+            self._moments = moments + self._moments if first else self._moments + moments
+            self._runs = (runs + self._runs if first else self._runs + runs)[-MAX_WAITING_RUNS:]
+            excess = sum(len(moment.samples) or 1 for moment in self._moments) - MAX_WAITING_SAMPLES
+            while excess > 0:
+                excess -= len(self._moments.pop(0).samples) or 1
+
+    def _work(self) -> None:
+        last = False
+        while not last:
+            self._wake.wait()
+            self._wake.clear()
+            last = not self._open
+            problem = self._flush()
+            self.keep_unwritten()
+            refusal, self._refusal = self._refusal, None
+            self._report(problem or refusal)
+        self._drop_writer()
+
+    def _flush(self) -> str | None:
+        """Write what waits, and return the problem, if any."""
+        notice = None
+        try:
+            try:
+                self._write()
+            except sqlite3.DatabaseError as error:
+                if not sqlite.is_corrupt(error):
+                    raise
+                # Renamed first, since closing would fold the log into the damaged file.
+                notice = f"{sqlite.describe(error, self._path)}; set aside as {set_aside(self._path)}"
+                self._drop_writer()
+                self._write()
+        except Exception as error:
+            self._drop_writer()
+            return "; ".join(filter(None, (notice, self._describe(error))))
+        return notice
+
+    def _write(self) -> None:
+        if self._writer and self._writer.moved():
+            self._drop_writer()
+        self._writer = self._writer or Writer(self._path, self._bounds)
+        with self._lock:
+            moments, runs, self._moments, self._runs = self._moments, self._runs, [], []
+            self._runs_in_hand = runs
+        try:
+            self._writer.write(moments, runs)
+        except Exception:
+            self._queue(moments, runs, first=True)
+            raise
+        finally:
+            self._runs_in_hand = []
+        self._writer.prune()
+
+    def _drop_writer(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.close()
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, sqlite3.Error):
+            return sqlite.describe(error, self._path)
+        if isinstance(error, OSError):
+            return f"cannot write {self._path}: {error.strerror}"
+        return str(error) if isinstance(error, UserError) else f"cannot write {self._path}: {error!r}"
+
+    def _report(self, problem: str | None) -> None:
+        if problem != self._problem:
+            try:
+                self._report_problem(problem)
+            except Exception:
+                return  # it is told again after the next write
+            self._problem = problem

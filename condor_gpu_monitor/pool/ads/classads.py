@@ -1,0 +1,225 @@
+"""Ads as plain dicts: lower-case names, evaluated values, and nothing for what is undefined.
+
+Parsing a whole job ad with `classad2` takes several times as long as all else that a report does with it.
+So only the wanted lines are read, and their literals are read as JSON. `classad2` reads the rest.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import classad2
+import msgspec
+
+from condor_gpu_monitor.common.attributes.reading import number
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.pool.ads.expressions import needed_for
+
+Ad = dict[str, Any]
+# The wanted lines of one ad in `-long` form: the lower-case names of those that have a value, those values
+# as a JSON array, which is invalid unless all are literals, and the names of those that are undefined.
+Lines = tuple[list[str], str, list[str]]
+
+# An expression that has no value outside a match is kept under its name and this, as condor_adstash does.
+UNEVALUATED = "_expr"
+# One ad has one value of each, however often it repeats others.
+_IDENTITY = "globaljobid", "clusterid", "procid", "owner"
+
+_decode = msgspec.json.Decoder().decode
+_JSON_ERRORS = msgspec.MsgspecError, ValueError, RecursionError
+_ANY_LINE = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*(.+)", re.ASCII | re.MULTILINE)
+_JSON_EXPRESSION = re.compile(r"/Expr\((.*)\)/", re.DOTALL)
+# Older bindings raise built-in exceptions, and have no ClassAdException.
+_CLASSAD_ERRORS = (getattr(classad2, "ClassAdException", ValueError), ValueError, RuntimeError, TypeError)
+
+
+def plain(value: Any) -> Any:
+    """A `classad2` value in built-in types. Nested ads keep the case of their names."""
+    if isinstance(value, classad2.ExprTree):
+        value = value.eval() if needed_for("", {"": repr(value)}.get) else ""
+    if isinstance(value, classad2.Value):
+        return None
+    if isinstance(value, classad2.ClassAd):
+        return {name: _evaluate(value, name) for name in value}
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    return value if isinstance(value, (str, int, float)) else None
+
+
+def from_classad(ad: classad2.ClassAd, wanted: Iterable[str] | None = None, trusted: bool = False) -> Ad:
+    """A `trusted` ad is a daemon's, whose expressions are an admin's and are evaluated whatever they cost."""
+    asked = [name.lower() for name in (ad if wanted is None else wanted)]
+    values = {name: _evaluate(ad, name, trusted) for name in asked if name in ad}
+    for name in asked:
+        plain_name = name.removesuffix(UNEVALUATED)
+        if plain_name != name and plain_name in values and values[plain_name] is None:
+            source = _source(ad, plain_name)
+            values[name] = None if source == "undefined" else source
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _source(ad: classad2.ClassAd, name: str) -> str | None:
+    return repr(ad.lookup(name)) if name in ad else None
+
+
+def _evaluate(ad: classad2.ClassAd, name: str, trusted: bool = False) -> Any:
+    try:
+        value = ad[name]
+        if isinstance(value, classad2.ExprTree):
+            value = ad.eval(name) if trusted or needed_for(name.lower(), partial(_source, ad)) else ""
+        elif trusted and isinstance(value, list):
+            # AvailableGPUs names the slot's other attributes.
+            value = [item.eval(ad) if isinstance(item, classad2.ExprTree) else item for item in value]
+        return plain(value)
+    except UnicodeError as error:
+        # A string that isn't UTF-8. It must come out as it does from a file.
+        return error.object.decode(errors="replace") if isinstance(error, UnicodeDecodeError) else None
+    except _CLASSAD_ERRORS:
+        return None
+
+
+class TwoAdsInOne(Exception):
+    """An ad was cut short, and the next one follows with nothing between them."""
+
+
+class AdParser:
+    """Reads the attributes `wanted` from ads in `-long` or `-json` form."""
+
+    def __init__(self, wanted: Iterable[str]) -> None:
+        self.unreadable = 0  # wanted values that were no ClassAd expression
+        self.wanted = sorted({name.lower() for name in wanted})
+
+    @staticmethod
+    def from_lines(names: list[str], array: str, undefined: list[str]) -> Ad | None:
+        """From the `Lines` of one ad. None if it needs `from_text`."""
+        try:
+            # HTCondor and JSON read a backslash differently.
+            values = () if "\\" in array else _decode(array)
+        except _JSON_ERRORS:
+            return None
+        ad = dict(zip(names, values))
+        return ad if len(ad) == len(names) == len(values) and ad.keys().isdisjoint(undefined) else None
+
+    def from_text(self, record: str) -> Ad:
+        """From all the lines of one ad, however they are spaced. Of a repeated attribute, the last holds."""
+        lines = [(name.lower(), source) for name, source in _ANY_LINE.findall(record)]
+        _check_identity(lines)
+        sources = dict(lines)
+        ad, rest = {}, []
+        for name in filter(sources.__contains__, self.wanted):
+            try:
+                ad[name] = _literal(sources[name])
+            except LookupError:
+                rest.append(name)
+        ad.update(self._evaluated(rest, lambda name: sources.get(name) and _new_syntax(sources[name])))
+        return {name: value for name, value in ad.items() if value is not None}
+
+    def from_json(self, fields: Mapping[str, Any]) -> Ad:
+        every = dict(zip(map(str.lower, fields), fields.values()))
+        ad = {name: every[name] for name in self.wanted if every.get(name) is not None}
+        unevaluated = [name for name, value in ad.items() if type(value) is str and value[:6] == "/Expr("]
+        if unevaluated:
+            ad = {name: value for name, value in ad.items() if name not in unevaluated}
+            ad.update(self._evaluated(unevaluated, lambda name: _json_source(every.get(name))))
+        return ad
+
+    def value_of(self, source: str) -> Any:
+        """Of one expression, in the new syntax."""
+        return self._evaluated(["value"], {"value": source}.get).get("value")
+
+    def _evaluated(self, names: list[str], source_of: Callable[[str], str | None]) -> Ad:
+        """Parses only these attributes, and those that they refer to."""
+        ad = classad2.ClassAd()
+        for name in names:
+            # A costly or damaged value is present but useless, which is not the same as absent.
+            needed = needed_for(name, source_of)
+            if needed is None:
+                ad[name] = ""
+            for other in needed or ():
+                try:
+                    ad[other] = classad2.ExprTree(source_of(other))
+                except _CLASSAD_ERRORS:
+                    self.unreadable += other == name
+                    ad[other] = ""
+        markers = [name + UNEVALUATED for name in names if name + UNEVALUATED in self.wanted]
+        return from_classad(ad, [*names, *markers])
+
+
+def _check_identity(lines: list[tuple[str, str]]) -> None:
+    known = {(name, source.strip()) for name, source in lines if name in _IDENTITY}
+    if len(known) > len(dict(known)):
+        raise TwoAdsInOne
+
+
+def _nested_as_json(source: str) -> str:
+    """A nested ad of literals, spaced as HTCondor writes it. Anything else comes out as invalid JSON.
+
+    JSON allows no tab in a string, so a mark that was within one spoils the whole.
+    """
+    source = source.replace(" = ", '":\t').replace("; ", '\t,"').replace("[ ", '\t{"')
+    source = source.replace("{ ", "[\t").replace(" }", "\t]").replace(" ]", "\t}")
+    return source.replace("\tundefined", "\tnull")
+
+
+def _literal(source: str) -> Any:
+    """Raises LookupError for an expression, which needs the rest of its ad."""
+    if source == "undefined":
+        return None
+    try:
+        if source[0] == '"':
+            return _decode(_new_syntax(source))
+        if "\\" not in source:
+            return _decode(_nested_as_json(source) if source[0] == "[" else source)
+    except _JSON_ERRORS:
+        pass
+    raise LookupError(source)
+
+
+def _new_syntax(source: str) -> str:
+    """In `-long` form a backslash is itself, unless it stands before a quote that doesn't end the line."""
+    return re.sub(r'\\(?!"(?!\s*$))', r"\\\\", source)
+
+
+def _json_source(value: Any) -> str | None:
+    if isinstance(value, str):
+        expression = _JSON_EXPRESSION.fullmatch(value)
+        return expression[1] if expression else json.dumps(value, ensure_ascii=False)
+    return None if value is None or isinstance(value, (dict, list)) else json.dumps(value)
+
+
+class Constraint:
+    """A ClassAd expression that selects ads."""
+
+    def __init__(self, sources: Iterable[str]) -> None:
+        expression = " && ".join(f"({self._checked(source)})" for source in sources)
+        self._tree = classad2.ExprTree(expression)
+        # Function names among these do no harm, and the words in a string serve `eval("...")`.
+        self.attributes = sorted(set(re.findall(r"\b[a-z_]\w*", expression.lower(), re.ASCII)))
+        self._verdicts: dict[str, bool] = {}
+
+    @staticmethod
+    def _checked(source: str) -> str:
+        try:
+            return str(classad2.ExprTree(source))
+        except _CLASSAD_ERRORS:
+            raise UserError(f"the constraint {source!r} is not a ClassAd expression") from None
+
+    def selects(self, ad: Ad) -> bool:
+        scope = {name: ad[name] for name in self.attributes if ad.get(name) is not None}
+        key = repr(scope)
+        if key not in self._verdicts:
+            if len(self._verdicts) > 10_000:
+                self._verdicts.clear()
+            try:
+                self._verdicts[key] = bool(number(_as_number(self._tree.eval(classad2.ClassAd(scope)))))
+            except (*_CLASSAD_ERRORS, OverflowError):
+                self._verdicts[key] = False
+        return self._verdicts[key]
+
+
+def _as_number(value: Any) -> Any:
+    return int(value) if type(value) is bool else value

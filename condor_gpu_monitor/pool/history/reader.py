@@ -1,0 +1,189 @@
+"""A history to report on: saved files, or a pool's schedds."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+from condor_gpu_monitor.common.attributes.reading import read
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.inputs.times import show_time
+from condor_gpu_monitor.pool.ads.classads import Ad, AdParser, Constraint
+from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
+from condor_gpu_monitor.pool.ads.queries import Pool
+from condor_gpu_monitor.pool.history.aside import SetAside
+from condor_gpu_monitor.pool.history.coverage import Coverage, Period, Stretch
+from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, EPOCH, JobAd
+from condor_gpu_monitor.pool.history.notes import RunNotes, is_unknown_slice
+from condor_gpu_monitor.pool.history.pauses import PauseRule
+from condor_gpu_monitor.pool.history.pieces import file_ads, file_records
+from condor_gpu_monitor.pool.history.records import Record, read_record
+from condor_gpu_monitor.pool.history.run import JobRun, schedd_of
+from condor_gpu_monitor.pool.history.runs import each_run_once
+from condor_gpu_monitor.pool.history.schedds import CAP_KNOB, HELD_A_GPU, Reach, job_ads
+from condor_gpu_monitor.pool.history.skim import read_from
+
+
+class JobHistory:
+    """Reads `files` if there are any, else `pool`. `coverage` is final once it has been read through."""
+
+    def __init__(
+        self, files: Sequence[str], pool: Pool, period: Period, constraint: Constraint | None = None
+    ) -> None:
+        self.files, self.pool, self.period, self.constraint = (
+            list(dict.fromkeys(files)),
+            pool,
+            period,
+            constraint,
+        )
+        self.coverage = Coverage(period)
+        self.pause_rule: PauseRule | None = None  # with one, runs have their `pauses`
+
+    def runs(self, extra: Sequence[str] = ()) -> Iterator[JobRun]:
+        """Each run that touches the period, once. Those that the options leave out aren't `selected`.
+
+        Each run's `extra` has the values of the job attributes named here.
+        """
+        coverage, (since, until) = self.coverage, self.period
+        bounded = self.period != Period()
+        undated, notes = 0, RunNotes(self.period)
+        groups: dict[str, str] = {}
+        records = self._records(tuple(name.lower() for name in extra))
+        for run in each_run_once(records, coverage.set_aside, self._unread_until):
+            if not run.start:
+                undated += 1
+                if bounded:
+                    continue
+            elif run.end <= since or run.start >= until:
+                continue
+            elif run.start < coverage.first_run:
+                coverage.first_run = run.start
+            is_odd = run.reason or run.after_update or run.by_dates or run.suspended
+            if (is_odd or is_unknown_slice(run.devices[0])) and run.selected:
+                notes.add(run)
+            # HTCondor's groups have no case.
+            if run.group and (group := groups.setdefault(run.group.lower(), run.group)) != run.group:
+                run = run._replace(group=group)
+            yield run
+        if undated and bounded:
+            coverage.gaps.append(f"{undated} run(s) have no dates, and are left out")
+        coverage.notes += notes.sentences()
+        if self.files and self.pool.names:
+            self._keep_named_schedds()
+        elif self.pool.leaves_out_schedds:
+            coverage.unnamed = Coverage(self.period)
+        coverage.finish()
+
+    def _is_named(self, schedd: str) -> bool:
+        return any(f"{schedd}.".lower().startswith(f"{name}.".lower()) for name in self.pool.names)
+
+    def _keep_named_schedds(self) -> None:
+        stretches = self.coverage.stretches
+        named = {key: found for key, found in stretches.items() if self._is_named(key[0])}
+        if not named:
+            known = ", ".join(sorted({schedd for schedd, _ in stretches if schedd})) or "none"
+            raise UserError(
+                f"the files have no job of {', '.join(self.pool.names)}; they have jobs of {known}"
+            )
+        self.coverage.stretches = named
+        if len(named) < len(stretches):
+            self.coverage.unnamed = unnamed = Coverage(self.period)
+            unnamed.stretches = {key: found for key, found in stretches.items() if key not in named}
+            unnamed.first_run = self.coverage.first_run
+            unnamed.finish()
+
+    def _unread_until(self, schedd: str) -> float:
+        """If the epoch history reaches back past the period, a run that it lacks was passed over there."""
+        limit, stretches = read_from(self.period), self.coverage.stretches.get((schedd, EPOCH), ())
+        return limit if any(stretch.first < limit for stretch in stretches) else 0
+
+    def _records(self, extra: tuple[str, ...]) -> Iterator[Record]:
+        attributes = _union(
+            [*extra, *(self.constraint.attributes if self.constraint else ())],
+            [*ATTRIBUTES, "GPUsTimelineUsage"] if self.pause_rule else ATTRIBUTES,
+        )
+        if self.files:
+            return file_records(
+                self.files,
+                AdParser(attributes),
+                self.coverage,
+                partial(self._read, extra=extra),
+            )
+        return self._read(
+            self._schedd_ads(HELD_A_GPU, attributes, census=True), self.coverage.set_aside, extra
+        )
+
+    def _read(
+        self, ads: Iterable[tuple[JobAd, Ad]], aside: Counter[SetAside], extra: tuple[str, ...]
+    ) -> Iterator[Record]:
+        constraint, by_name = self.constraint, bool(self.files and self.pool.names)
+        for job, ad in ads:
+            # The others' runs are read too, since they may have been on a leased or shared GPU.
+            selected = (not by_name or self._is_named(schedd_of(job.global_job_id or ""))) and (
+                not constraint or constraint.selects(ad)
+            )
+            record = read_record(job, ad, selected, extra)
+            if not isinstance(record, SetAside):
+                if record:
+                    yield self.pause_rule.applied(record, ad) if self.pause_rule else record
+            elif selected and self._may_touch_period(job):
+                aside[record] += 1
+
+    def _may_touch_period(self, job: JobAd) -> bool:
+        since, until = self.period
+        written = job.source_and_time()[1]
+        return not 0 < written <= since and min(job.first_start or job.start, written) < until
+
+    def ads(self, of_schedds: str, extra: Sequence[str]) -> Iterator[tuple[JobAd, Ad]]:
+        """All the files' ads, or those of the schedds' that the expression `of_schedds` selects."""
+        if self.files:
+            return file_ads(self.files, AdParser(_union(extra, ATTRIBUTES)), self.coverage)
+        return self._schedd_ads(of_schedds, _union(extra, ATTRIBUTES), census=False)
+
+    def _schedd_ads(self, constraint: str, attributes: list[str], census: bool) -> Iterator[tuple[JobAd, Ad]]:
+        coverage = self.coverage
+        locations, missing = self.pool.schedds()
+        questions = {
+            str(location["name"]): partial(
+                job_ads, location, constraint, attributes, read_from(self.period), census
+            )
+            for location in locations
+        }
+        failures: dict[str, str] = {}
+        answered = set()
+        for name, answer in ask_each(questions, self.pool.timeout):
+            if isinstance(answer, Failure):
+                what = "answered only in part" if name in answered else "did not answer"
+                failures[name] = f"the schedd {name} {what}: {answer.cause}"
+                continue
+            answered.add(name)
+            if isinstance(answer, Reach):
+                self._note_reach(name, answer)
+            else:
+                yield from ((read(ad, JobAd), ad) for ad in answer)
+        if not answered:
+            raise UserError("; ".join([*failures.values(), *missing]))
+        coverage.sources += [f"schedd {name}" for name in sorted(answered)]
+        coverage.gaps += [*missing, *(failures[name] for name in sorted(failures))]
+
+    def _note_reach(self, schedd: str, reach: Reach) -> None:
+        jobs = [read(ad, JobAd) for ad in reach.ads]
+        oldest = jobs[0].source_and_time()[1] if jobs else 0
+        if not oldest:
+            return
+        stretch = Stretch(schedd, oldest)
+        self.coverage.add_stretch(schedd, reach.source, stretch)
+        for job in jobs:
+            # Only the oldest ad's time counts: a job that was left in the queue is recorded out of order.
+            stretch.add(oldest, job.cluster, None if reach.cap else job.proc)
+        if reach.cap and oldest > self.period.since:
+            kind = "epoch history" if reach.source == EPOCH else "history"
+            self.coverage.gaps.append(
+                f"the schedd {schedd} caps a query of its {kind} at {reach.cap:,} ads, which reach back to "
+                f"{show_time(oldest)}: raise {CAP_KNOB} there, or read its files with --history-file"
+            )
+
+
+def _union(theirs: Sequence[str], ours: Sequence[str]) -> list[str]:
+    return list({name.lower(): name for name in (*theirs, *ours)}.values())

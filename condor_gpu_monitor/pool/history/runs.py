@@ -1,0 +1,177 @@
+"""Each run once, from the history, epoch and queue ads of its job, in whatever order they come."""
+
+from __future__ import annotations
+
+import pickle
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from itertools import groupby
+
+from condor_gpu_monitor.common.reasons import Reason
+from condor_gpu_monitor.common.sqlite import explained
+from condor_gpu_monitor.pool.history.aside import SetAside
+from condor_gpu_monitor.pool.history.figures import LEFT_OVER, NO_RECORD, less_suspension
+from condor_gpu_monitor.pool.history.job_ad import FINISHED
+from condor_gpu_monitor.pool.history.records import Record
+from condor_gpu_monitor.pool.history.run import JobRun
+
+SCRATCH = "the temporary file for sorting (set TMPDIR to a folder with room)"
+# The shadow and the schedd each time a run, in whole seconds and a moment apart.
+SLACK_PER_RUN = 3
+SHADOW_EXIT = 60
+
+
+class _HashSet:
+    """64-bit hashes in about 12 bytes each. In a `set`, a million take 100 MiB."""
+
+    def __init__(self) -> None:
+        self._buckets: defaultdict[int, bytearray] = defaultdict(bytearray)
+
+    def __contains__(self, value: int) -> bool:
+        return value.to_bytes(8, "big", signed=True) in self._buckets[value & 0x7FFF]
+
+    def add(self, value: int) -> bool:
+        """Whether it is new."""
+        bucket, entry = self._buckets[value & 0x7FFF], value.to_bytes(8, "big", signed=True)
+        if bucket.find(entry) >= 0:  # `in` first tries it as a number, which is slow.
+            return False
+        bucket += entry
+        return True
+
+
+def each_run_once(
+    records: Iterable[Record],
+    aside: Counter[SetAside],
+    unread_until: Callable[[str], float] = lambda schedd: 0,
+) -> Iterator[JobRun]:
+    """`unread_until` gives the time before which a schedd's epoch ads were passed over, once all are read."""
+    # Most jobs run once, and their history ad says all. The others wait on disk for the rest of their ads.
+    done, ran_elsewhere = _HashSet(), _HashSet()
+    with explained(SCRATCH), closing(sqlite3.connect("")) as waiting:
+        waiting.execute("CREATE TABLE records (job INTEGER, record BLOB)")
+        for record in records:
+            run = record.run
+            job = hash(run.global_job_id)
+            if record.submitted_as and record.submitted_as != run.global_job_id:
+                ran_elsewhere.add(hash(record.submitted_as))
+            if run.job_id[0] == "?" and run.global_job_id[0] == "#":
+                # Nothing tells this job from another, so nothing can be a copy of it.
+                yield from runs_of_job([record])
+            elif record.source != FINISHED or run.number != 1 or record.forwarded:
+                if job not in done:
+                    waiting.execute("INSERT INTO records VALUES (?, ?)", (job, pickle.dumps(record)))
+            elif done.add(job):
+                if record.suspension or record.nodes > 1:
+                    yield from runs_of_job([record])
+                else:
+                    yield run
+        rows = waiting.execute("SELECT job, record FROM records ORDER BY job")
+        for job, group in groupby(rows, key=lambda row: row[0]):
+            if job in done:
+                continue
+            found = [pickle.loads(row[1]) for row in group]
+            if found[0].forwarded and job in ran_elsewhere:
+                aside[SetAside.FORWARDED] += 1
+            else:
+                yield from runs_of_job(found, unread_until(found[0].run.schedd))
+
+
+def runs_of_job(records: Iterable[Record], unread_until: float = 0) -> Iterator[JobRun]:
+    """One job's runs, oldest first. Those with no ad of their own come as one run, for NO_RECORD."""
+    ranked = sorted(records, key=_quality)
+    # A reconnected run has ads under the numbers of both its shadows.
+    numbers = {record.run.start: record.run.number for record in ranked if record.reconnected}
+    best = {numbers.get(record.run.start, record.run.number): record for record in ranked}
+    ordered = [_timed_by_schedd(best[number], best.get(number + 1)) for number in sorted(best)]
+    previous: Record | None = None
+    for record in ordered:
+        # The latest ad speaks for the job, so that a constraint such as ExitCode == 0 takes all its runs.
+        latest = ordered[-1].run
+        for run in _with_those_before(record, previous, unread_until):
+            if run is not latest:
+                run = run._replace(selected=latest.selected, extra=latest.extra)
+            if record.nodes > 1:
+                yield _on_other_nodes(run, record.nodes - 1)
+            yield run
+        previous = record
+
+
+def _with_those_before(record: Record, previous: Record | None, unread_until: float) -> Iterator[JobRun]:
+    run = record.run
+    if previous and _repeats(run, previous.run):
+        run = run.without_figures(LEFT_OVER)
+    missing = _missing_before(record, previous, unread_until)
+    if missing and run.figures_start is None and run.average is not None:
+        # The stock monitor's average stands for all of RemoteWallClockTime.
+        missing = missing._replace(average=run.average, measured=missing.seconds)
+    # Which of them was suspended is unknown. This one goes first, so that none of it passes for idle.
+    suspension = record.suspension - (previous.suspension if previous else 0)
+    if suspension > 0 and not record.books_suspension:
+        run = less_suspension(run, suspension)
+    if missing:
+        yield less_suspension(missing, suspension - run.suspended) if suspension > run.suspended else missing
+    if run.seconds > 0:
+        yield run
+
+
+def _on_other_nodes(run: JobRun, nodes: int) -> JobRun:
+    """A parallel job's ad has one node's GPUs and figures."""
+    return _on_unknown_gpus(run, str(Reason.ONE_NODE))._replace(
+        gpus=run.gpus * nodes, suspended=run.suspended, stands_for=0
+    )
+
+
+def _on_unknown_gpus(run: JobRun, reason: str) -> JobRun:
+    """Their kind stays, for a bill to go by."""
+    run = run.without_figures(reason)
+    devices = tuple(gpu._replace(id=None, uuid=None) for gpu in run.devices)
+    return run._replace(devices=devices, machine=None, startd=None, by_dates=False)
+
+
+def _quality(record: Record) -> tuple[bool, int, float]:
+    return not record.ongoing, record.source, record.run.seconds
+
+
+def _timed_by_schedd(record: Record, following: Record | None) -> Record:
+    """The next run's ad has the schedd's time for this one, by which runs add up to RemoteWallClockTime."""
+    run = record.run
+    seconds = following.earlier - record.earlier if following else 0
+    if seconds <= 0 or abs(seconds - run.seconds) > SHADOW_EXIT:
+        return record
+    measured = (
+        seconds if run.measured == run.seconds and run.figures_start is None else min(run.measured, seconds)
+    )
+    idle_at_end = min(run.idle_at_end, measured)
+    return record.with_run(
+        end=run.start + seconds, seconds=seconds, measured=measured, idle_at_end=idle_at_end
+    )
+
+
+def _repeats(run: JobRun, previous: JobRun) -> bool:
+    """Whether `run` still has the figures of the run before."""
+    if run.figures_start is not None:
+        return run.figures_start == previous.figures_start
+    # The stock monitor's figures have no date. A round average can recur; any other was left over.
+    return (
+        run.average is not None and run.average == previous.average and run.average != round(run.average, 3)
+    )
+
+
+def _missing_before(record: Record, previous: Record | None, unread_until: float) -> JobRun | None:
+    run = record.run
+    count = run.number - 1 - record.reconnected - (previous.run.number if previous else 0)
+    seconds = record.earlier - (previous.earlier + previous.run.seconds if previous else 0)
+    if count <= 0 or seconds <= (SLACK_PER_RUN if previous else 0):
+        return None
+    earliest = previous.run.end if previous else run.first_start or run.start
+    start = max(min(earliest, run.start - seconds), 0) if run.start else 0
+    # Only a first run has a date of its own. Others are spread over the time in which they may have run.
+    is_first = count == 1 and not previous and run.first_start
+    end = start + seconds if is_first else max(run.start, start + seconds)
+    if start + seconds <= unread_until:
+        end = min(end, unread_until)
+    return _on_unknown_gpus(run, NO_RECORD)._replace(
+        stands_for=count, number=run.number - 1, start=start, end=end, seconds=seconds
+    )

@@ -1,0 +1,111 @@
+"""The weekly digests of this access point's jobs: one for each owner, and one for the operators."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from typing import Any
+
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.inputs.times import parse_time
+from condor_gpu_monitor.common.tables.columns import Row
+from condor_gpu_monitor.pool.billing.cost import Bill
+from condor_gpu_monitor.pool.billing.rates import Rates
+from condor_gpu_monitor.pool.history.coverage import Period
+from condor_gpu_monitor.pool.history.run import JobRun
+from condor_gpu_monitor.pool.notices.addresses import address_of
+from condor_gpu_monitor.pool.notices.book import NoticeBook
+from condor_gpu_monitor.pool.notices.message import Notice
+from condor_gpu_monitor.pool.reports.grouping import Grouping
+from condor_gpu_monitor.pool.reports.sources import Sources, read_through
+from condor_gpu_monitor.pool.reports.usage.report import Tally, part_within
+
+OWNERS, OPERATORS = "digest", "operators"
+MOST_CLUSTERS = 5
+
+
+def last_week(now: float) -> Period:
+    """From Monday to Monday, in local time."""
+    return Period(parse_time("last week", now), parse_time("this week", now))
+
+
+def is_due(kind: str, schedd: str, book: NoticeBook) -> bool:
+    """Whether last week's digest for `OWNERS` or `OPERATORS` has yet to be written."""
+    # Half a week allows for a run in another time zone.
+    told = book.noted((kind, schedd))
+    return told is None or abs(last_week(book.now).until - told) > 3.5 * 86400
+
+
+class Week:
+    """Each owner's use in the `period`, from the runs of one schedd."""
+
+    def __init__(self, sources: Sources, period: Period, rates: Rates | None, problems: list[str]) -> None:
+        self.period, self._rates = period, rates
+        self._clusters: defaultdict[str, defaultdict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
+        self._costs: dict[str, Row] = {}
+        bill = Bill(Grouping(["owner"]), period, rates, []) if rates else None
+        coverage = read_through(sources.history(period), self, *filter(None, [bill]))
+        self.gaps = list(coverage.gaps)
+        if bill:
+            try:
+                bill.settle(coverage)
+                self._costs = {row["Owner"]: row for row in bill.table().rows}
+            except UserError as error:
+                problems.append(f"the digest has no costs: {error}")
+
+    def add(self, run: JobRun) -> None:
+        if run.selected and run.owner:
+            tally = self._clusters[run.owner][run.job_id.partition(".")[0]]
+            tally.runs += run.stands_for
+            tally.add(run, part_within(run, self.period), run.gpus, run.average)
+
+    def owners(self) -> list[dict[str, Any]]:
+        """Those with the most idle hours come first."""
+        return sorted(map(self._of_owner, self._clusters), key=lambda it: (-it["idle"], it["name"]))
+
+    def total(self) -> dict[str, Any]:
+        tallies = (tally for clusters in self._clusters.values() for tally in clusters.values())
+        return {**_hours(Tally(tallies)), **self._cost(self._clusters)}
+
+    def _of_owner(self, owner: str) -> dict[str, Any]:
+        clusters = self._clusters[owner]
+        wasteful = ({"id": name, **_hours(tally)} for name, tally in clusters.items())
+        idlest = heapq.nlargest(MOST_CLUSTERS, wasteful, key=lambda it: it["idle"])
+        figures = {**_hours(Tally(clusters.values())), **self._cost([owner])}
+        return {"name": owner, **figures, "clusters": [it for it in idlest if it["idle"]]}
+
+    def _cost(self, owners: Iterable[str]) -> dict[str, Any]:
+        rows = [self._costs[owner] for owner in owners if owner in self._costs]
+        return {
+            "cost": sum((row["CostTotal"] for row in rows), Decimal(0)) if rows else None,
+            "idle_cost": sum((row["CostIdle"] for row in rows), Decimal(0)) if rows else None,
+            "currency": self._rates and self._rates.currency,
+        }
+
+
+def _hours(tally: Tally) -> dict[str, Any]:
+    row = tally.row()
+    hours = {kind.lower(): row[f"GPUHours{kind}"] for kind in ("Allocated", "Used", "Idle", "Unmeasured")}
+    return {**hours, "use": row["Utilization"], "runs": row["Runs"]}
+
+
+def digest_news(
+    week: Week, kinds: Sequence[str], schedd: str, operators: Sequence[str], book: NoticeBook
+) -> Iterator[Notice]:
+    """A week in which no job held a GPU has no digest."""
+    owners = week.owners()
+    facts = {"schedd": schedd, "since": week.period.since, "until": week.period.until, "gaps": week.gaps}
+    for kind in kinds:
+        if not is_due(kind, schedd, book):
+            continue
+        book.note((kind, schedd), week.period.until)
+        if kind == OWNERS:
+            for owner in owners:
+                yield Notice("digest.txt", owner["name"], address_of(owner["name"]), {**facts, **owner})
+        elif owners:
+            for name in operators:
+                yield Notice(
+                    "operators.txt", name, address_of(name), {**facts, **week.total(), "owners": owners}
+                )

@@ -1,0 +1,163 @@
+"""Word to the owners of jobs that the idle policy has marked."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from condor_gpu_monitor.common.attributes.reading import Gpu, number, text, within
+from condor_gpu_monitor.pool.ads.classads import Ad
+from condor_gpu_monitor.pool.ads.live import LiveSlot
+from condor_gpu_monitor.pool.billing.cost import cost_of
+from condor_gpu_monitor.pool.billing.rates import Rates, cents
+from condor_gpu_monitor.pool.notices.addresses import address_of
+from condor_gpu_monitor.pool.notices.book import NoticeBook, Topic
+from condor_gpu_monitor.pool.notices.message import Notice
+
+JOB_ATTRIBUTES = """
+    GlobalJobId ClusterId ProcId Owner NotifyUser UidDomain QDate JobBatchName JobBatchId DAGManJobId Cmd
+    RemoteHost JobCurrentStartDate NumShadowStarts RequestGpus RequestGpus_EXPR
+""".split()  # noqa: SIM905
+
+
+class MarkedJob(NamedTuple):
+    """Times are Unix times by the execute node's clock."""
+
+    ad: Ad  # from the queue
+    machine: str
+    gpus: list[Gpu]
+    since: float
+    seen: float  # when it was last measured idle
+    hold: float | None  # None if the policy will not hold it
+
+    @property
+    def owner(self) -> str:
+        return text(self.ad.get("owner")) or ""
+
+    @property
+    def asked_for_gpus(self) -> bool:
+        return bool(self.ad.get("requestgpus") or self.ad.get("requestgpus_expr"))
+
+    @property
+    def topic(self) -> Topic:
+        return "job", self.ad["globaljobid"]
+
+    @property
+    def sweep(self) -> Topic:
+        ad = self.ad
+        whose = "sweep", ad["globaljobid"].partition("#")[0], self.owner
+        if dag := number(ad.get("dagmanjobid")):
+            # The nodes of sub-DAGs have the top DAG's JobBatchId.
+            return *whose, "dag", text(ad.get("jobbatchid")) or f"{dag:.0f}.0"
+        batch = text(ad.get("jobbatchname"))
+        return (*whose, "batch", batch) if batch else (*whose, "cluster", ad["clusterid"])
+
+    @property
+    def joined_sweep(self) -> float:
+        """A batch's name is used again for the next attempt, of which nothing has been told."""
+        return (self.sweep[-2] == "batch" and number(self.ad.get("qdate"))) or 0
+
+
+def marked_jobs(running: Iterable[Ad], slots: Iterable[LiveSlot]) -> list[MarkedJob]:
+    """Those of the `running` jobs whose slots are marked, the first to be held first."""
+    queued = {ad["globaljobid"]: ad for ad in running if text(ad.get("globaljobid"))}
+    found: dict[str, MarkedJob] = {}
+    for slot in slots:
+        name, detail = slot.global_job_id or "", slot.detail
+        ad = queued.get(name)
+        if not ad or slot.ad.get("gpusidlemarked") is not True or not detail.idle_since:
+            continue
+        # The collector may still have the slot of the job's run before this one.
+        if detail.is_left_over(number(ad.get("jobcurrentstartdate")) or 0, ad.get("numshadowstarts", 1) != 1):
+            continue
+        gpus = [live.gpu for live in slot.gpus]
+        job = MarkedJob(ad, slot.machine, gpus, detail.idle_since, detail.updated or slot.now, None)
+        if job.asked_for_gpus:
+            job = job._replace(hold=within(slot.ad.get("gpusidleholdtime"), 1e10))
+        found[name] = _with_node(found[name], job) if name in found else job
+    return sorted(found.values(), key=lambda job: (not job.hold, job.hold or job.since))
+
+
+def _with_node(job: MarkedJob, node: MarkedJob) -> MarkedJob:
+    """A parallel job has a slot for each node."""
+    return job._replace(
+        gpus=[*job.gpus, *node.gpus],
+        since=max(job.since, node.since),
+        hold=min(filter(None, (job.hold, node.hold)), default=None),
+    )
+
+
+def idle_news(
+    jobs: Sequence[MarkedJob], rates: Rates | None, quiet: float, book: NoticeBook
+) -> Iterator[Notice]:
+    """One notice for each owner and address, unless they had one in the last `quiet` seconds."""
+    for (owner, to), theirs in _by_recipient([job for job in jobs if _is_news(job, book)]).items():
+        recipient, held = ("recipient", owner, to), any(job.hold for job in theirs)
+        if book.is_recent((*recipient, held), quiet):
+            continue
+        _note(book, recipient, held, book.now)
+        for job in theirs:
+            _note(book, job.topic, bool(job.hold), job.seen)
+        for sweep, will_be_held in {(job.sweep, bool(job.hold)) for job in theirs}:
+            _note(book, sweep, will_be_held, book.now)
+        yield Notice("idle.txt", owner, to, {**_facts(theirs, rates), "quiet": quiet})
+
+
+def _is_news(job: MarkedJob, book: NoticeBook) -> bool:
+    held = bool(job.hold)
+    sweep_was_told = book.covers((*job.sweep, held), job.joined_sweep)
+    told = book.noted((*job.topic, held))
+    # A spell that began after we last saw the job idle is a new one. Its start alone can move a little.
+    return not sweep_was_told if told is None else job.since > told
+
+
+def _note(book: NoticeBook, topic: Topic, held: bool, time: float) -> None:
+    """Word of a hold tells of the mark too, but word of a mark alone is no warning of a hold."""
+    for kind in {False, held}:
+        book.note((*topic, kind), time)
+
+
+def _by_recipient(jobs: Sequence[MarkedJob]) -> dict[tuple[str, str | None], list[MarkedJob]]:
+    """A sweep whose jobs name several addresses is told to its owner, so that it stays one message."""
+    named = defaultdict(set)
+    for job in jobs:
+        named[job.sweep].add(address_of(job.ad.get("notifyuser"), job.ad.get("uiddomain")))
+    found = defaultdict(list)
+    for job in jobs:
+        addresses = named[job.sweep]
+        to = next(iter(addresses)) if len(addresses) == 1 else None
+        found[job.owner, to or address_of(job.owner, job.ad.get("uiddomain"))].append(job)
+    return found
+
+
+def _facts(jobs: Sequence[MarkedJob], rates: Rates | None) -> dict[str, Any]:
+    def cost(gpus: Iterable[tuple[Gpu, float]]) -> Decimal | None:
+        amount = cost_of(rates, gpus, "idle")
+        return None if amount is None else cents(amount)
+
+    idle = [(gpu, max(job.seen - job.since, 0)) for job in jobs for gpu in job.gpus]
+    return {
+        "jobs": list(map(_job_facts, jobs)),
+        "clusters": sorted({job.ad["clusterid"] for job in jobs}),
+        "gpus": len(idle),
+        "gpu_hours": sum(seconds for _, seconds in idle) / 3600,
+        "cost": cost(idle),
+        "cost_per_hour": cost((gpu, 3600) for gpu, _ in idle),
+        "currency": rates and rates.currency,
+        "first_hold": jobs[0].hold,
+    }
+
+
+def _job_facts(job: MarkedJob) -> dict[str, Any]:
+    return {
+        "id": f"{job.ad['clusterid']}.{job.ad['procid']}",
+        "batch": text(job.ad.get("jobbatchname")),
+        "program": (text(job.ad.get("cmd")) or "").rpartition("/")[2],
+        "machine": job.machine,
+        "gpus": len(job.gpus),
+        "asked_for_gpus": job.asked_for_gpus,
+        "seconds": max(job.seen - job.since, 0),
+        "hold": job.hold,
+    }

@@ -1,0 +1,66 @@
+"""The capacity report for a reader: its one wide table as a few narrow ones, and its conclusions."""
+
+from __future__ import annotations
+
+from condor_gpu_monitor.common.inputs.times import show_time
+from condor_gpu_monitor.common.tables.columns import Column, Row, Table
+from condor_gpu_monitor.pool.history.coverage import Period
+from condor_gpu_monitor.pool.reports.capacity.review import CapacityReview
+
+_HOURS = [
+    f"GPUHours{kind}" for kind in ("Installed", "Allocated", "Used", "Idle", "Unmeasured", "ReservedIdle")
+]
+_DEMAND = ["Occupancy", "Utilization", "GPUsInstalled", "PeakGPUs", "Jobs", "WaitMedian", "WaitP95"]
+_FIT = ["GPUHoursFitSlice", "GPUHoursFitSmaller", "SmallerModel"]
+_CHANGES = ["GPUHoursInstalled", "GPUHoursAllocated", "GPUHoursUsed", "PeakGPUs", "WaitP95"]
+
+
+def narrow_tables(review: CapacityReview, table: Table) -> list[Table]:
+    keys = review.grouping.columns([])
+    columns = {column.field: column for column in table.columns}
+    columns["SmallerModel"] = Column("SmallerModel", "SMALLER-MODEL")
+
+    def view(title: str, fields: list[str]) -> Table:
+        return table._replace(title=title, columns=[*keys, *(columns[field] for field in fields)])
+
+    tables = [view(f"{table.title}, in GPU-hours", _HOURS)]
+    if table.rows:
+        tables.append(view("Demand", [*_DEMAND, "Verdict"]))
+    if any(row[field] is not None for row in table.rows for field in _FIT[:2]):
+        tables.append(view("GPU-hours that would have fitted a slice or a smaller model", _FIT))
+    if review.before and table.rows:
+        tables.append(_comparison(view("", _CHANGES), len(keys), review.before))
+    return tables
+
+
+def _comparison(table: Table, key_count: int, before: Period) -> Table:
+    columns = list(table.columns[:key_count])
+    for column in table.columns[key_count:]:
+        columns += [column, column._replace(field=f"{column.field}Before", title="BEFORE")]
+    title = f"Beside the period before, {show_time(before.since)} to {show_time(before.until)}"
+    return table._replace(title=title, columns=columns)
+
+
+def conclusions(review: CapacityReview, table: Table) -> list[tuple[str, str, str]]:
+    """Each row's name, verdict and reasons. Rows that can't be judged come as one, for each reason."""
+    keys, found = review.grouping.columns([]), []
+    unjudged: dict[str, list[str]] = {}
+    for row in table.rows:
+        name = ", ".join(key.text(row) for key in keys)
+        if row["Verdict"] == "unknown":
+            unjudged.setdefault(row["Conclusion"], []).append(name)
+        else:
+            found.append((name, row["Verdict"], row["Conclusion"] + _change(row, review)))
+    for reason, names in unjudged.items():
+        found.append((", ".join(names) if len(names) <= 3 else f"{len(names)} rows", "unknown", reason))
+    return found
+
+
+def _change(row: Row, review: CapacityReview) -> str:
+    """By the day, since months differ in length."""
+    if not (review.before and row["GPUHoursAllocatedBefore"]):
+        return ""
+    lengths = (review.period.until - review.period.since) / (review.before.until - review.before.since)
+    change = row["GPUHoursAllocated"] / row["GPUHoursAllocatedBefore"] / lengths - 1 if lengths > 0 else -1
+    amount = "as many" if abs(change) < 0.005 else f"{abs(change):.0%} {'more' if change > 0 else 'fewer'}"
+    return f" Jobs held {amount} hours a day {'as' if amount == 'as many' else 'than'} in the period before."

@@ -1,0 +1,184 @@
+"""What a report has a row for: the keys of `--by`."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from difflib import get_close_matches
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.tables.columns import Column, Row
+from condor_gpu_monitor.leases.lease import Lease
+from condor_gpu_monitor.pool.history.run import JobRun
+
+
+class Key(NamedTuple):
+    name: str
+    field: str  # in JSON and CSV
+    missing: str  # how a table shows the row of the runs that have no value
+
+
+KEYS = {
+    key.name: key
+    for key in (
+        Key("owner", "Owner", "(unknown)"),
+        Key("group", "Group", "(none)"),
+        Key("project", "Project", "(none)"),
+        Key("schedd", "Schedd", "(unknown)"),
+        Key("machine", "Machine", "(unknown)"),
+        Key("model", "Model", "(unknown)"),
+        Key("gpu", "GPU", "(unknown)"),
+        Key("day", "Day", "(undated)"),
+        Key("month", "Month", "(undated)"),
+    )
+}
+_OF_A_RUN = "owner", "group", "project", "schedd", "machine"
+_DATE_FORMS = {"day": "%Y-%m-%d", "month": "%Y-%m"}
+MOST_KEYS = 8
+
+
+def _key_named(name: str) -> Key:
+    if name.lower() in KEYS:
+        return KEYS[name.lower()]
+    if not re.fullmatch(r"[A-Za-z_]\w{0,99}", name, re.ASCII):
+        raise UserError(f"--by takes {', '.join(KEYS)} or a job attribute's name, and not {name!r}")
+    return Key(name, name, "(none)")
+
+
+class Grouping:
+    """`names` may each hold several, with commas. Groups deeper than `depth` count as their parents.
+
+    A row's key is a tuple with a value for each of `keys`. It is made in two steps, so that little is done
+    for each run: `of_run` gives the values that hold for all of a run, and `key` adds the rest.
+    """
+
+    def __init__(self, names: Iterable[str], depth: int | None = None) -> None:
+        keys = [_key_named(name.strip()) for text in names for name in text.split(",")]
+        self.keys = list({key.name.lower(): key for key in keys}.values())
+        if len(self.keys) > MOST_KEYS:
+            raise UserError(f"--by takes at most {MOST_KEYS} keys")
+        self.names, self.depth = [key.name for key in self.keys], depth
+        self.attributes = [name for name in self.names if name not in KEYS]
+        self.unit = next((unit for unit in _DATE_FORMS if unit in self.names), None)
+        self.by_device = "model" in self.names or "gpu" in self.names
+        self._fields = [name for name in self.names if name in _OF_A_RUN]
+        self._spellings: dict[str, str] = {}
+        fields = _getter(self._fields)
+        self.of_run: Callable[[JobRun], tuple[Any, ...]] = (
+            (lambda run: (*fields(run), *map(_plain, run.extra))) if self.attributes else fields
+        )
+
+    def of_lease(self, lease: Lease) -> tuple[Any, ...]:
+        """As `of_run`. A lease has no schedd and no job attributes."""
+        return *(getattr(lease, name, None) for name in self._fields), *[None] * len(self.attributes)
+
+    def of_machine(self, machine: str) -> tuple[Any, ...]:
+        """As `of_run`, for a GPU that nobody holds."""
+        return tuple(machine if name == "machine" else None for name in (*self._fields, *self.attributes))
+
+    def key(
+        self, of_run: tuple[Any, ...], span: float | None, model: str | None = None, gpu: str | None = None
+    ) -> tuple[Any, ...]:
+        """`span` is a Unix time within the row's day or month."""
+        values = {"model": model, "gpu": gpu, **dict(zip([*self._fields, *self.attributes], of_run))}
+        values["schedd"] = values.get("schedd") or None
+        if self.unit and span is not None:
+            values.update({unit: time.strftime(it, time.localtime(span)) for unit, it in _DATE_FORMS.items()})
+        if group := values.get("group"):
+            values["group"] = self._spelled(".".join(group.split(".")[: self.depth]))
+        return tuple(map(values.get, self.names))
+
+    def _spelled(self, group: str) -> str:
+        """HTCondor's groups have no case."""
+        return self._spellings.setdefault(group.lower(), group)
+
+    @property
+    def title(self) -> str:
+        *others, last = self.names
+        return f"{', '.join(others)} and {last}" if others else last
+
+    def columns(self, figures: Sequence[Column]) -> list[Column]:
+        """The keys' columns, and then `figures`."""
+        for name in {key.field for key in self.keys} & {column.field for column in figures}:
+            raise UserError(f"--by can't take the attribute {name}, since the report has such a field")
+        return [*(Column(key.field, key.field.upper(), missing=key.missing) for key in self.keys), *figures]
+
+    def cells(self, key: Sequence[Any]) -> Row:
+        return {it.field: value for it, value in zip(self.keys, key)}
+
+    def label(self, text: str) -> Row:
+        """The keys' cells in a row of totals."""
+        return self.cells([text, *[""] * len(self.keys)])
+
+    def sort(self, rows: list[Row], size: Callable[[Row], Any]) -> None:
+        """Key by key: dates in their order, and other values largest first."""
+        sizes: defaultdict[tuple[Any, ...], Any] = defaultdict(int)
+
+        def prefixes(row: Row) -> list[tuple[Any, ...]]:
+            values = tuple(row[key.field] for key in self.keys)
+            return [values[: count + 1] for count in range(len(values))]
+
+        for row in rows:
+            for prefix in prefixes(row):
+                sizes[prefix] += size(row)
+        rows.sort(
+            key=lambda row: [
+                (0 if name in _DATE_FORMS else -sizes[prefix], "" if prefix[-1] is None else str(prefix[-1]))
+                for name, prefix in zip(self.names, prefixes(row))
+            ]
+        )
+
+    def families(self, keys: Iterable[tuple[Any, ...]]) -> list[tuple[Row, list[tuple[Any, ...]]]]:
+        """For each group that has subgroups: a label, and the keys of its own rows and of theirs."""
+        if "group" not in self.names:
+            return []
+        index, members, parents = self.names.index("group"), defaultdict(list), set()
+        for key in keys:
+            parts = key[index].split(".", 20) if key[index] else []
+            for count in range(1, len(parts) + 1):
+                name = self._spelled(".".join(parts[:count]))
+                members[name].append(key)
+                parents.update([name] if count < len(parts) else [])
+        return [
+            ({**self.label(""), "Group": f"all of {name}"}, members[name])
+            for name in sorted(parents, key=str.lower)
+        ]
+
+    def warnings(self, rows: Sequence[Row]) -> list[str]:
+        """A mistyped key reads as an attribute that no job has."""
+        return [
+            f"no job has the attribute {name}"
+            + "".join(f"; did you mean --by {key}?" for key in get_close_matches(name.lower(), KEYS, 1))
+            for name in self.attributes
+            if rows and all(row[name] is None for row in rows)
+        ]
+
+
+def _getter(fields: Sequence[str]) -> Callable[[JobRun], tuple[Any, ...]]:
+    if len(fields) > 1:
+        return attrgetter(*fields)
+    if not fields:
+        return lambda run: ()
+    get = attrgetter(*fields)
+    return lambda run: (get(run),)
+
+
+def _plain(value: Any) -> Any:
+    """An attribute's value as a row's key: a number, text or None."""
+    if value is None or type(value) in (str, int) or (type(value) is float and math.isfinite(value)):
+        return value
+    return json.dumps(value, default=str, sort_keys=True)
+
+
+def gpu_name(place: tuple[str, str] | None) -> str | None:
+    """How `--by gpu` names the device with this host and id."""
+    if not place:
+        return None
+    host, name = place
+    return name if name.startswith(("GPU-", "MIG-")) or "@" in name else f"{name}@{host}"

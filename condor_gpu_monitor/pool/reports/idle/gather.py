@@ -1,0 +1,99 @@
+"""Gathering what is idle, now or over a period."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from condor_gpu_monitor.common.attributes.reading import text
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.inputs.times import show_time
+from condor_gpu_monitor.common.tables.columns import Table
+from condor_gpu_monitor.leases.lease import Lease
+from condor_gpu_monitor.pool.ads.classads import Ad
+from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
+from condor_gpu_monitor.pool.billing.rates import Rates
+from condor_gpu_monitor.pool.history.coverage import Coverage, Period
+from condor_gpu_monitor.pool.history.run import schedd_of
+from condor_gpu_monitor.pool.history.schedds import HELD_A_GPU, RUNNING, queue_ads
+from condor_gpu_monitor.pool.reports.idle.claim import Idleness, IdleRules, Viewpoint
+from condor_gpu_monitor.pool.reports.idle.now import IdleNow, idle_table
+from condor_gpu_monitor.pool.reports.idle.past import IdlePast
+from condor_gpu_monitor.pool.reports.leases.gather import present_lease_use
+from condor_gpu_monitor.pool.reports.leases.use import LeaseUse
+from condor_gpu_monitor.pool.reports.sources import Sources, read_through
+
+QUEUE_TIMEOUT = 30.0
+
+
+def idle_over(
+    sources: Sources,
+    period: Period,
+    leases: Sequence[Lease],
+    rules: IdleRules,
+    rates: Rates | None,
+    now: float,
+) -> tuple[Table, str, Coverage]:
+    """The table, a sentence on what it covers, and its warnings."""
+    past = IdlePast(period, rules, sources.options)
+    joined = LeaseUse([] if sources.constraint or sources.pool.names else leases, period, now, None)
+    history = sources.history(period)
+    history.pause_rule = rules.for_pauses
+    coverage = read_through(history, past, joined)
+    return past.table(joined, coverage, rates), coverage.statement(), coverage
+
+
+def idle_now(
+    sources: Sources, leases: Sequence[Lease], rules: IdleRules, rates: Rates | None, now: float
+) -> tuple[Table, str, Coverage]:
+    """As `idle_over`, from the slots' ads."""
+    notes: list[str] = []
+    slots = sources.slots(notes)
+    joined, coverage = present_lease_use(sources, leases, slots, now)
+    local = sources.pool.local_schedd() or {}
+    view = Viewpoint(sources.pool.collector, local.get("name"))
+    findings, problems = idle_findings(sources, joined, coverage, rules, view)
+    coverage.notes += [*notes, *(problem for problem in problems if problem not in coverage.gaps)]
+    times = [slot.now for slot in slots] or [now]
+    gpus = len({(slot.machine, live.gpu.id) for slot in slots for live in slot.gpus})
+    when = show_time(min(times)) + (f" to {show_time(max(times))}" if max(times) - min(times) > 30 else "")
+    statement = f"{'PARTIAL: ' if problems else ''}Covers {gpus} GPU(s) as of {when}."
+    return idle_table(findings, rules, rates), statement, coverage
+
+
+def idle_findings(
+    sources: Sources, joined: LeaseUse, coverage: Coverage, rules: IdleRules, view: Viewpoint
+) -> tuple[list[Idleness], list[str]]:
+    """What is idle now, and what may be missing from that."""
+    constraint = sources.constraint
+    jobs, problems = _running_jobs(sources, constraint.attributes if constraint else [])
+    findings = list(IdleNow(joined, coverage, jobs, rules, view).findings())
+    if constraint or sources.pool.names:
+        chosen = {
+            (schedd_of(name), f"{ad.get('clusterid')}.{ad.get('procid')}")
+            for name, ad in jobs.items()
+            if not constraint or constraint.selects(ad)
+        }
+        findings = [finding for finding in findings if (finding.schedd, finding.job) in chosen]
+    return findings, problems
+
+
+def _running_jobs(sources: Sources, extra: list[str]) -> tuple[dict[str, Ad], list[str]]:
+    """Slot ads don't say what their job asked for."""
+    attributes = ["GlobalJobId", "ClusterId", "ProcId", "RequestGpus", "RequestGpus_EXPR", *extra]
+    try:
+        locations, problems = sources.pool.schedds()
+    except UserError as error:
+        if sources.pool.names:
+            raise
+        return {}, [str(error)]
+    questions = {
+        ad["name"]: partial(queue_ads, ad, f"{RUNNING} && {HELD_A_GPU}", attributes) for ad in locations
+    }
+    jobs = {}
+    for name, answer in ask_each(questions, min(sources.pool.timeout, QUEUE_TIMEOUT)):
+        if isinstance(answer, Failure):
+            problems.append(f"the schedd {name} did not answer: {answer.cause}")
+        else:
+            jobs.update({text(ad.get("globaljobid")) or "": ad for ad in answer})
+    return jobs, problems

@@ -1,0 +1,87 @@
+"""The freshest slot ads of running jobs that can be had without burdening the startds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from condor_gpu_monitor.common.attributes.reading import text
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.pool.ads.classads import Ad
+from condor_gpu_monitor.pool.ads.live import LiveSlot
+from condor_gpu_monitor.pool.ads.queries import HAS_GPUS, Pool, quoted
+from condor_gpu_monitor.pool.history.run import schedd_of
+
+# A query costs a startd tens of milliseconds, in which it does nothing else.
+STARTDS_AT_A_LOOK = 16
+# Seconds before a startd that gave no answer is asked again, and before the collector is.
+STARTD_REST, COLLECTOR_REST = 120, 30
+
+
+class Sighting(NamedTuple):
+    slot: LiveSlot
+    source: str  # startd or collector
+    at: float  # when the slot's ad was made, by our clock where that is known
+
+
+def _startd_of(slot_name: object) -> str:
+    return str(slot_name).split("@", 1)[-1].lower()
+
+
+class Startds:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._addresses: dict[str, str] = {}  # from the collector, since owners can edit a job's own
+        self._next_turn: dict[str, float] = {}  # by startd
+        self._collector_turn = -math.inf
+        self._sightings: dict[str, Sighting] = {}  # by GlobalJobId
+        self.silent: set[str] = set()
+        self.collector_problem: str | None = None
+
+    def look(self, running: Sequence[Ad], now: float) -> dict[str, Sighting]:
+        """By GlobalJobId, for those of the jobs that a slot's ad names."""
+        homes = {str(ad.get("globaljobid")): _startd_of(ad.get("remotehost")) for ad in running}
+        startds = set(homes.values())
+        self.silent &= startds
+        needs_collector = self.silent or len(startds) > STARTDS_AT_A_LOOK or startds - self._addresses.keys()
+        if needs_collector and now >= self._collector_turn:
+            self._ask_collector({schedd_of(job) for job in homes}, now)
+            if not self.collector_problem and startds - self._addresses.keys() - self._next_turn.keys():
+                # A slot that has just been made reaches the collector within seconds.
+                self._collector_turn = now + COLLECTOR_REST / 10
+                self._next_turn.update(dict.fromkeys(startds - self._addresses.keys(), now))
+        due = [name for name in startds & self._addresses.keys() if self._next_turn.get(name, now) <= now]
+        due.sort(key=lambda name: (self._next_turn.get(name, -math.inf), name))
+        asked = {self._addresses[name]: name for name in due[:STARTDS_AT_A_LOOK]}
+        for address, ads in self._pool.ask_startds(asked):
+            name = asked[address]
+            (self.silent.discard if ads else self.silent.add)(name)
+            self._next_turn[name] = now if ads else now + STARTD_REST
+            for slot in map(LiveSlot, ads):
+                self._note(Sighting(slot, "startd", now))
+        self._sightings = {
+            job: seen
+            for job, seen in self._sightings.items()
+            if homes.get(job) == _startd_of(seen.slot.ad.get("name"))
+        }
+        return self._sightings
+
+    def _ask_collector(self, schedds: set[str], now: float) -> None:
+        self._collector_turn, self.collector_problem = now + COLLECTOR_REST, None
+        names = ", ".join(map(quoted, sorted(schedds)))
+        try:
+            ads = self._pool.collector_slots(f'{HAS_GPUS} && member(split(GlobalJobId, "#")[0], {{{names}}})')
+        except UserError as error:
+            self.collector_problem = str(error)
+            return
+        for slot in map(LiveSlot, ads):
+            if address := text(slot.ad.get("myaddress")):
+                self._addresses[_startd_of(slot.ad.get("name"))] = address
+            self._note(Sighting(slot, "collector", slot.now))
+
+    def _note(self, seen: Sighting) -> None:
+        job = seen.slot.global_job_id
+        known = self._sightings.get(job or "")
+        if job and (not known or seen.source == "startd" or seen.slot.now > known.slot.now):
+            self._sightings[job] = seen

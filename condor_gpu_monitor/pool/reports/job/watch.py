@@ -1,0 +1,165 @@
+"""Following jobs in the queue, look by look."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from condor_gpu_monitor.common.attributes.reading import text
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.tables.columns import Row
+from condor_gpu_monitor.pool.ads.classads import Ad
+from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
+from condor_gpu_monitor.pool.ads.queries import Pool, quoted
+from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, HOLDING_A_SLOT
+from condor_gpu_monitor.pool.history.schedds import RUNNING, queue_ads
+from condor_gpu_monitor.pool.reports.job.present import present_row
+from condor_gpu_monitor.pool.reports.job.selection import (
+    SELECTION_ATTRIBUTES,
+    Key,
+    Wanted,
+    dag_of,
+    is_dagman,
+    key_of,
+    select,
+)
+from condor_gpu_monitor.pool.reports.job.startds import Startds
+
+QUEUE_TIMEOUT = 30.0
+IDLE, HELD = 1, 5
+SPOOLING = 16  # the HoldReasonCode of a job whose input is on its way
+_OF_ANY_JOB = [
+    *SELECTION_ATTRIBUTES,
+    *("Cmd", "JobStatus", "HoldReason", "HoldReasonCode", "RequestGpus", "RequestGpus_EXPR"),
+]
+_OF_A_RUNNING_JOB = [*{*map(str.lower, _OF_ANY_JOB), *ATTRIBUTES}, "RecentGPUsUsage", "GPUsTimelineUsage"]
+
+
+class NotQueued(UserError):
+    """The schedds answered, and have none of the jobs that are wanted."""
+
+
+class Look(NamedTuple):
+    time: float
+    running: list[Row]  # those that need their owner come first
+    waiting: int
+    held: dict[str, str]  # each job's reason, by id, newest first
+    ended: int  # since the first look
+    notes: list[str]
+    is_last: bool  # nothing more will happen unless someone acts
+
+
+def queued_jobs(location: Ad, constraint: str) -> Iterator[list[Ad]]:
+    """Most jobs of a large sweep wait, and need few attributes. A running job comes again, with more."""
+    yield from queue_ads(location, constraint, _OF_ANY_JOB)
+    yield from queue_ads(location, f"({constraint}) && {RUNNING}", _OF_A_RUNNING_JOB)
+
+
+class Watch:
+    """On the jobs `wanted`, or else on all the GPU jobs of `owner`."""
+
+    def __init__(self, pool: Pool, wanted: Wanted | None, owner: str) -> None:
+        self._pool, self._wanted, self._owner = pool, wanted, owner
+        pool.local_first = True
+        if wanted and wanted.schedd:
+            pool.names = [wanted.schedd]
+        self._startds = Startds(pool)
+        self._schedds: list[Ad] = []
+        self._unfound: list[str] = []
+        self._jobs: dict[Key, Ad] = {}
+        self._seen: set[Key] = set()
+        self._batch_ids: set[tuple[str, object]] = set()  # of the DAGs that have had a GPU job
+        self._has_looked = False
+
+    def look(self, now: float) -> Look:
+        notes: list[str] = []
+        silent: dict[str, str] = {}
+        found = self._in_queue(notes, silent)
+        # A schedd's silence is not its jobs' end.
+        jobs = self._jobs = {**{key: ad for key, ad in self._jobs.items() if key.schedd in silent}, **found}
+        notes += [*self._unfound, *silent.values()]
+        if not self._has_looked and not jobs and (self._wanted or len(silent) == len(self._schedds)):
+            where = ", ".join(
+                f"the queue of {ad['name']}" for ad in self._schedds if ad["name"] not in silent
+            )
+            missing = [self._wanted.not_found_in(where)] if self._wanted and where else []
+            raise (UserError if silent else NotQueued)("; ".join([*missing, *notes]))
+        self._has_looked = True
+        ours = {key: ad for key, ad in sorted(jobs.items()) if _has_gpus(ad) and not is_dagman(ad)}
+        self._batch_ids |= {(key.schedd, ad.get("jobbatchid")) for key, ad in ours.items() if dag_of(ad)}
+        running = {key: ad for key, ad in ours.items() if ad.get("jobstatus") in HOLDING_A_SLOT}
+        held = {key: ad for key, ad in ours.items() if ad.get("jobstatus") == HELD and not _goes_on(ad)}
+        active = {key for key, ad in ours.items() if _goes_on(ad)}
+        self._seen |= active
+        more_to_come = any(
+            _goes_on(ad)
+            and is_dagman(ad)
+            and (self._wanted or (key.schedd, ad.get("jobbatchid")) in self._batch_ids)
+            for key, ad in jobs.items()
+        )
+        sightings = self._startds.look(list(running.values()), now)
+        rows = [present_row(key, ad, sightings.get(key.global_id), now, notes) for key, ad in running.items()]
+        rows.sort(key=lambda row: (not row["Marked"], row["HoldTime"] or 0, not row["Errors"]))
+        return Look(
+            now,
+            rows,
+            len(active) - len(running),
+            {key.job_id: text(held[key].get("holdreason")) or "no reason is given" for key in reversed(held)},
+            len(self._seen - active - held.keys()),
+            notes + self._on_sources(rows),
+            not (active or more_to_come),
+        )
+
+    def _in_queue(self, notes: list[str], silent: dict[str, str]) -> dict[Key, Ad]:
+        if not self._schedds:
+            self._schedds, self._unfound = self._pool.schedds()
+
+        def fetch(constraint: str) -> Iterator[Ad]:
+            questions = {ad["name"]: partial(queued_jobs, ad, constraint) for ad in self._schedds}
+            for name, answer in ask_each(questions, min(self._pool.timeout, QUEUE_TIMEOUT)):
+                if isinstance(answer, Failure):
+                    silent[name] = f"the schedd {name} did not answer: {answer.cause}"
+                else:
+                    yield from answer
+
+        if self._wanted:
+            jobs = {key: found.ads[-1] for key, found in select(self._wanted, fetch, notes).items()}
+            # Once the owner's jobs have left, another's batch of that name must not take their place.
+            owners = (text(ad.get("owner")) for ad in jobs.values())
+            self._wanted = self._wanted._replace(owner=self._wanted.owner or next(owners, None))
+        else:
+            jobs = {key: ad for ad in fetch(f"Owner =?= {quoted(self._owner)}") if (key := key_of(ad))}
+        if silent:
+            self._find_schedds_again()
+        return jobs
+
+    def _find_schedds_again(self) -> None:
+        """One that restarts may come back at another address."""
+        try:
+            addresses = {ad["name"]: ad for ad in self._pool.schedds()[0]}
+        except UserError:
+            return
+        self._schedds = [addresses.get(ad["name"], ad) for ad in self._schedds]
+
+    def _on_sources(self, rows: list[Row]) -> list[str]:
+        notes, silent = [], sorted(self._startds.silent)
+        if silent:
+            names = ", ".join(silent[:3]) + (", ..." if len(silent) > 3 else "")
+            notes.append(
+                f"{len(silent)} startd(s) may not be read or did not answer, so figures are older: {names}"
+            )
+        if self._startds.collector_problem:
+            notes.append(self._startds.collector_problem)
+        if any(row["Marked"] is None and row["IdleSeconds"] for row in rows):
+            notes.append("the queue does not say whether an idle job is about to be held")
+        return notes
+
+
+def _has_gpus(ad: Ad) -> bool:
+    return any(ad.get(name) for name in ("requestgpus", "requestgpus_expr", "gpusprovisioned"))
+
+
+def _goes_on(ad: Ad) -> bool:
+    status = ad.get("jobstatus")
+    return status in (IDLE, *HOLDING_A_SLOT) or (status == HELD and ad.get("holdreasoncode") == SPOOLING)

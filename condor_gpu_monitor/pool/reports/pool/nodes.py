@@ -1,0 +1,164 @@
+"""What each GPU of each machine is doing. One that several slots share counts once."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from condor_gpu_monitor.common.attributes.reading import (
+    UNKNOWN_GPU,
+    gpu_ids,
+    nested_ads,
+    number,
+    text,
+    within,
+)
+from condor_gpu_monitor.common.inputs.models import board_of
+from condor_gpu_monitor.common.model import FAILING, HUNG, LOST, NO_DRIVER
+from condor_gpu_monitor.common.reasons import MONITOR_REASONS, Code
+from condor_gpu_monitor.leases.lease import MAX_GPUS, Lease, host_key
+from condor_gpu_monitor.pool.ads.classads import Ad
+from condor_gpu_monitor.pool.ads.live import LiveGpu, LiveSlot
+from condor_gpu_monitor.pool.reports.leases.seats import seat_leases
+from condor_gpu_monitor.pool.reports.pool.monitors import MonitorState, monitor_of
+
+_SICK_HEALTH = LOST, HUNG, FAILING, NO_DRIVER
+
+
+class Use(Code):
+    """Of two that fit one GPU, the earlier holds."""
+
+    SICK = "Sick"
+    BUSY = "Busy"
+    UNMEASURED = "Unmeasured"
+    IDLE = "Idle"
+    LEASED = "Leased"
+    FREE = "Free"
+    CLOSED = "Closed"
+
+
+_RANK = {use: rank for rank, use in enumerate(Use)}
+_NAMELESS = LiveGpu(UNKNOWN_GPU, {})
+
+
+class SickGpu(NamedTuple):
+    id: str
+    cause: str
+    detail: str
+    quarantined_since: float | None = None
+
+
+class Node(NamedTuple):
+    machine: str
+    models: list[str]
+    counts: Counter[Use]
+    monitor: MonitorState
+    versions: list[str]
+    sick: list[SickGpu]
+    problems: list[str]  # other than sick GPUs
+
+
+def nodes_of(ads: Iterable[Ad], leases: Iterable[Lease], now: float) -> list[Node]:
+    startds: defaultdict[str, defaultdict[object, list[LiveSlot]]] = defaultdict(lambda: defaultdict(list))
+    for slot in map(LiveSlot, ads):
+        startds[slot.machine][text(slot.ad.get("myaddress"))].append(slot)
+    active: defaultdict[str, list[Lease]] = defaultdict(list)
+    for lease in leases:
+        if lease.status(now) == "active":
+            active[host_key(lease.machine)].append(lease)
+    return [
+        _node(machine, list(startds[machine].values()), active[host_key(machine)], now)
+        for machine in sorted(startds)
+    ]
+
+
+def _node(machine: str, startds: Sequence[Sequence[LiveSlot]], leases: Sequence[Lease], now: float) -> Node:
+    uses: dict[tuple[int, str], Use] = {}
+    sick: dict[str, SickGpu] = {}
+    models: set[str | None] = set()
+    versions: set[str | None] = set()
+    states, problems = set(), []
+    for place, slots in enumerate(startds):
+        whole = [slot for slot in slots if slot.ad.get("dynamicslot") is not True]
+        state, problem = monitor_of(whole, now)
+        states.add(state)
+        problems += [problem, *(text(slot.ad.get("gpusleasesproblem")) for slot in whole)]
+        models.update(board_of(live.gpu.model) for slot in whole for live in slot.gpus)
+        versions.update(text(slot.ad.get("gpusmonitorversion")) for slot in whole)
+        found, ailing = _uses(slots, whole), _sick(slots)
+        _set_leased(found, slots, leases, now)
+        sick.update(ailing)
+        for name, use in found.items():
+            # A UUID is the machine's own, but each pilot has a CUDA0.
+            key = 0 if name.startswith(("GPU-", "MIG-")) else place, name
+            use = Use.SICK if name in ailing else Use.UNMEASURED if state is MonitorState.SILENT else use
+            uses[key] = min(use, uses.get(key, use), key=_RANK.__getitem__)
+    return Node(
+        machine,
+        sorted(filter(None, models)),
+        Counter(uses.values()),
+        next(state for state in MonitorState if state in states),
+        sorted(filter(None, versions)),
+        sorted(sick.values(), key=lambda gpu: gpu.id),
+        list(dict.fromkeys(filter(None, problems))),
+    )
+
+
+def _uses(slots: Sequence[LiveSlot], whole: Sequence[LiveSlot]) -> dict[str, Use]:
+    """By id, for one startd."""
+    uses = {name: Use.CLOSED for slot in whole for name in gpu_ids(slot.ad.get("offlinegpus"))}
+    for place, slot in enumerate(slots):
+        for live in slot.gpus:
+            use, name = _use(slot, live), str(live.gpu.id)
+            if name not in uses or _RANK[use] < _RANK[uses[name]]:
+                uses[name] = use
+        # Where the GPUs are a bare count, each slot has its own, and none can be measured.
+        if not slot.gpus and slot.ad.get("backfillslot") is not True:
+            for each in range(int(within(slot.ad.get("gpus"), MAX_GPUS) or 0)):
+                uses[f"{place}.{each}"] = Use.UNMEASURED if slot.claimed else _use(slot, _NAMELESS)
+    return uses
+
+
+def _use(slot: LiveSlot, live: LiveGpu) -> Use:
+    if not slot.claimed:
+        return Use.CLOSED if slot.closed_by(live.gpu) else Use.FREE
+    if not slot.global_job_id:
+        return Use.IDLE
+    activity = slot.activity(live)
+    return Use.UNMEASURED if activity.unmeasured else Use.IDLE if activity.idle else Use.BUSY
+
+
+def _sick(slots: Sequence[LiveSlot]) -> dict[str, SickGpu]:
+    latest: dict[str, Ad] = {}
+    for slot in sorted(slots, key=lambda slot: number(slot.ad.get("gpusmonitorupdated")) or 0):
+        latest.update((str(live.gpu.id), live.status) for live in slot.gpus if live.status)
+    sick = {}
+    for name, status in latest.items():
+        if (health := status.get("Health")) in _SICK_HEALTH:
+            sick[name] = SickGpu(name, health, text(status.get("Cause")) or MONITOR_REASONS[health])
+        elif unfit := text(status.get("Unfit")):
+            sick[name] = SickGpu(name, unfit, text(status.get("UnfitCause")) or "it is unfit for new jobs")
+    for entry in (entry for slot in slots for entry in nested_ads(slot.ad.get("gpusquarantine"))):
+        cause, detail = (
+            text(entry.get("Cause")) or "unknown",
+            text(entry.get("Detail")) or "no cause is given",
+        )
+        for name in gpu_ids(entry.get("Ids")):
+            sick[name] = SickGpu(name, cause, detail, number(entry.get("Since")) or 0)
+    return sick
+
+
+def _set_leased(uses: dict[str, Use], slots: Sequence[LiveSlot], leases: Sequence[Lease], now: float) -> None:
+    """A node that enforces leases says how many free GPUs it keeps. Of another, the book says which."""
+    whole = (slot for slot in slots if slot.ad.get("dynamicslot") is not True)
+    kept = [(slot, count) for slot in whole if (count := within(slot.ad.get("gpuskept"), 1e6)) is not None]
+    for slot, shares in kept:
+        names = [str(live.gpu.id) for live in slot.gpus]
+        count = math.ceil(shares * len(set(names)) / len(names)) if names else 0
+        free = [name for name in dict.fromkeys(names) if uses[name] is Use.FREE]
+        uses.update(dict.fromkeys(free[:count], Use.LEASED))
+    for _, name in seat_leases(leases, slots, now) if leases and not kept else ():
+        if uses.get(str(name)) is Use.FREE:
+            uses[str(name)] = Use.LEASED

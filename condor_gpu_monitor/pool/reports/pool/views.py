@@ -1,0 +1,81 @@
+"""The nodes as a table, and the pool in a sentence."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from condor_gpu_monitor.common.inputs.times import show_time
+from condor_gpu_monitor.common.tables.columns import Column, Row, Table
+from condor_gpu_monitor.pool.reports.pool.nodes import Node, Use
+
+_SHOWN = Use.BUSY, Use.IDLE, Use.UNMEASURED, Use.LEASED, Use.FREE, Use.CLOSED, Use.SICK
+
+
+def needs_attention(node: Node) -> bool:
+    return bool(node.sick or node.problems)
+
+
+def _count(value: int) -> str:
+    return f"{value:,}" if value else "."
+
+
+def pool_table(nodes: Sequence[Node], form: str) -> Table:
+    """Those that need attention come last, where a long table leaves them on the screen."""
+    columns = [
+        Column("Machine", "MACHINE"),
+        Column("Models", "MODEL"),
+        Column("GPUs", "GPUS", _count),
+        *(Column(str(use), use.upper(), _count) for use in _SHOWN),
+        Column("Monitor", "MONITOR", missing=""),
+        Column("MonitorVersions"),
+        Column("NeedsAttention"),
+        Column("Detail", "DETAIL"),
+        *[Column("SickGPUs")] * (form == "json"),
+    ]
+    rows = [_row(node) for node in sorted(nodes, key=needs_attention)]
+    sums = {field: sum(row[field] for row in rows) for field in ("GPUs", *_SHOWN)}
+    return Table("GPU nodes", columns, rows, {"Machine": "total", "Models": "", **sums}, "None.")
+
+
+def _row(node: Node) -> Row:
+    return {
+        "Machine": node.machine,
+        "Models": node.models,
+        "GPUs": sum(node.counts.values()),
+        **{str(use): node.counts[use] for use in _SHOWN},
+        "Monitor": str(node.monitor),
+        "MonitorVersions": node.versions,
+        "NeedsAttention": needs_attention(node),
+        "Detail": "; ".join([*node.problems, *_ailments(node)]) or None,
+        "SickGPUs": [
+            {
+                "Id": gpu.id,
+                "Cause": gpu.cause,
+                "Detail": gpu.detail,
+                "QuarantinedSince": gpu.quarantined_since,
+            }
+            for gpu in node.sick
+        ],
+    }
+
+
+def _ailments(node: Node) -> list[str]:
+    alike: defaultdict[str, list[str]] = defaultdict(list)
+    for gpu in node.sick:
+        since = gpu.quarantined_since
+        standing = "not in quarantine" if since is None else f"in quarantine since {show_time(since)}"
+        alike[f"{standing}: {gpu.detail} [{gpu.cause}]"].append(gpu.id)
+    return [f"{', '.join(ids)}, {words}" for words, ids in alike.items()]
+
+
+def summary(nodes: Sequence[Node]) -> str:
+    if not nodes:
+        return "The collector knows no machine with GPUs."
+    counts: Counter[Use] = sum((node.counts for node in nodes), Counter())
+    uses = ", ".join(f"{counts[use]:,} {use.lower()}" for use in _SHOWN if counts[use])
+    troubled = sum(map(needs_attention, nodes))
+    verdict = "No node needs attention."
+    if troubled:
+        verdict = f"{troubled:,} node(s) need attention: run `condor_gpu_monitor diagnose` there."
+    return f"{sum(counts.values()):,} GPU(s) on {len(nodes):,} node(s): {uses}. {verdict}"

@@ -1,0 +1,70 @@
+"""Where a report reads from: a pool, or saved history files."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.leases.lease import Lease
+from condor_gpu_monitor.pool.ads.classads import Constraint
+from condor_gpu_monitor.pool.ads.live import LiveSlot
+from condor_gpu_monitor.pool.ads.queries import Pool
+from condor_gpu_monitor.pool.history.coverage import Coverage, Period
+from condor_gpu_monitor.pool.history.reader import JobHistory
+from condor_gpu_monitor.pool.history.run import JobRun
+
+
+class RunReader(Protocol):
+    def add(self, run: JobRun) -> None: ...
+
+
+def read_through(history: JobHistory, *readers: RunReader, extra: Sequence[str] = ()) -> Coverage:
+    """Gives each run to each reader. `extra` is that of `JobHistory.runs`."""
+    adders = [reader.add for reader in readers]
+    for run in history.runs(extra):
+        for add in adders:
+            add(run)
+    return history.coverage
+
+
+class Sources(NamedTuple):
+    """The `files` if there are any, else the `pool`."""
+
+    pool: Pool
+    files: Sequence[str] = ()
+    constraint: Constraint | None = None
+    ask_startds: bool = True
+
+    def history(self, period: Period) -> JobHistory:
+        return JobHistory(self.files, self.pool, period, self.constraint)
+
+    @property
+    def options(self) -> list[str]:
+        """Those that make another command read what this one reads."""
+        if self.files:
+            return ["--history-file", *(self.files if len(self.files) <= 3 else ["FILE..."])]
+        return ["--pool", self.pool.collector] if self.pool.collector else []
+
+    def leases_to_count(self, leases: Sequence[Lease], notes: list[str]) -> Sequence[Lease]:
+        """None under a constraint, which can't say whose leases are meant."""
+        if leases and self.constraint:
+            notes.append("leases are not charged or counted, since a constraint selects only jobs")
+        return [] if self.constraint else leases
+
+    def slots(self, notes: list[str], machines: Collection[str] = ()) -> list[LiveSlot]:
+        """The pool's slots that have GPUs."""
+        slots = self.pool.gpu_slots(machines, direct=self.ask_startds)
+        if slots.unanswered:
+            names = ", ".join(slots.unanswered[:5]) + (", ..." if len(slots.unanswered) > 5 else "")
+            count = len(slots.unanswered)
+            notes.append(f"{count} startd(s) did not answer, so the collector's older ads stand in: {names}")
+        return sorted(map(LiveSlot, slots.ads), key=lambda slot: (slot.machine, str(slot.ad.get("name"))))
+
+    def slots_if_any(self, notes: list[str], machines: Collection[str] = ()) -> list[LiveSlot] | None:
+        """None for a report on files, or where the collector doesn't answer."""
+        try:
+            return None if self.files else self.slots(notes, machines)
+        except UserError as error:
+            notes.append(f"the GPUs' present state is not known: {error}")
+            return None

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.accounting.node import Node
-
-
-@pytest.fixture
-def node():
-    return Node()

@@ -1,1 +1,0 @@
-from tests.sampling.rig import sampling  # noqa: F401

@@ -1,1 +1,0 @@
-from tests.reports.conftest import command  # noqa: F401

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.monitor.node import Node
-
-
-@pytest.fixture
-def node(loop, monkeypatch, tmp_path):
-    return Node(loop, monkeypatch, tmp_path)

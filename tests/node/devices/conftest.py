@@ -1,0 +1,1 @@
+from tests.node.sampling.rig import sampling  # noqa: F401

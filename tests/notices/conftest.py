@@ -1,9 +1,0 @@
-import pytest
-
-from tests.notices.site import Site
-from tests.reports.conftest import command  # noqa: F401
-
-
-@pytest.fixture
-def site(command, monkeypatch):  # noqa: F811
-    return Site(command, monkeypatch)

@@ -1,0 +1,1 @@
+from tests.pool.reports.conftest import command  # noqa: F401

@@ -1,0 +1,239 @@
+"""History files, as sites keep them, give the same result."""
+
+import bz2
+import gzip
+import json
+import lzma
+import os
+import pty
+import re
+import subprocess
+import sys
+from contextlib import suppress
+
+import classad2
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from condor_gpu_monitor.pool.ads.classads import AdParser, from_classad
+from condor_gpu_monitor.pool.history import files as history_files
+from condor_gpu_monitor.pool.history import pieces as history_pieces
+from condor_gpu_monitor.pool.history.lines import LineFinder
+from tests.pool.reports.ads import as_json, job, long, native, restarted, stock
+
+
+def xml_of(value):
+    if isinstance(value, dict):
+        return (
+            "<c>" + "".join(f'<a n="{name}">{xml_of(item)}</a>\n' for name, item in value.items()) + "</c>\n"
+        )
+    if isinstance(value, list):
+        return f"<l>{''.join(map(xml_of, value))}</l>"
+    if value is None or isinstance(value, bool):
+        return {None: "<un/>", True: '<b v="t"/>', False: '<b v="f"/>'}[value]
+    return "<{0}>{1}</{0}>".format({int: "i", float: "r", str: "s"}[type(value)], value)
+
+
+def as_xml(ads):
+    head = '<?xml version="1.0"?>\n<!DOCTYPE classads SYSTEM "classads.dtd">\n'
+    return f"{head}<classads>\n{''.join(map(xml_of, ads[::-1]))}</classads>\n"
+
+
+HISTORY, EPOCHS = restarted(job(4, at=1, gpus=[1.0]), job(4, at=3, gpus=[0.0]))
+ADS = [
+    job(1, hours=2, gpus=[1.0, 0.5], Args="*.dat *** x"),
+    job(2, gpus=[], at=2),
+    stock(3, 0.25, owner="usér2", hours=4),
+    *EPOCHS,
+    HISTORY,
+]
+EXPECTED = {"user1": (6, 4, 2, 0), "usér2": (4, 1, 3, 0)}
+TRANSFER = "ClusterId = 9\nRequestGpus = 1\nRemoteWallClockTime = 5.0\n*** INPUT ClusterId=9 ProcId=0\n"
+FORMS = {
+    "native": native(ADS),
+    "long": long(ADS),
+    "json": as_json(ADS),
+    "jsonl": "".join(json.dumps(ad) + "\n" for ad in ADS),
+    "xml": as_xml(ADS),
+    "two xml files joined": as_xml(ADS[:3]) + as_xml(ADS[3:]),
+    "compact json": json.dumps(ADS),
+    "two json files joined": as_json(ADS[:3]) + as_json(ADS[3:]),
+    "other epoch ads": TRANSFER + native(ADS) + TRANSFER,
+    "a condor_q heading": "\n-- Schedd: ap1 : <127.0.0.1:9618>\n" + long(ADS),
+    "names in capitals": re.sub(r"(?m)^\w+", lambda name: name[0].upper(), native(ADS)),
+    "no spaces": re.sub(r"(?m)^(\w+) = ", r"\1=", native(ADS)),
+    "an expression": re.sub(
+        r"GpusProvisioned = (\d)", r"GpusProvisioned = \1 * RequestCpus / 2", native(ADS)
+    ),
+    "an expression in json": re.sub(
+        r'(Provisioned": )(\d)', r'\1"\\/Expr(\2 * RequestCpus / 2)\\/"', as_json(ADS)
+    ),
+}
+SAVINGS = {
+    "plain": str.encode,
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "trimmed": lambda text: text.strip().encode(),
+    "trailing spaces": lambda text: text.replace("\n", " \n").encode(),
+}
+
+
+@pytest.mark.parametrize(
+    "form, saving",
+    [
+        (form, saving)
+        for form in FORMS
+        for saving in SAVINGS
+        if form in ("native", "long", "json", "xml") or saving == "plain"
+    ],
+)
+def test_every_form_gives_the_same_result(command, monkeypatch, form, saving):
+    monkeypatch.setattr(history_files, "BLOCK", 997)
+    result = command.report("usage", SAVINGS[saving](FORMS[form]), "--json")
+    assert result.by("Owner") == EXPECTED
+    assert "warning" not in result.err
+
+
+def test_rotated_and_overlapping_files(command):
+    files = [
+        command.file(gzip.compress(native(ADS[:3]).encode()), "history.20260301T040000.gz"),
+        command.file(ADS[2:], "history"),
+        command.file(as_json(ADS), "saved.json"),
+        command.file("", "empty"),
+    ]
+    assert command("report", "usage", "--json", "--history-file", *files).by("Owner") == EXPECTED
+
+
+@pytest.mark.parametrize("form", [native, long, as_json, as_xml])
+@pytest.mark.parametrize("lost", [90, 300, 500])
+def test_a_truncated_last_record_is_left_out_with_a_warning(command, form, lost):
+    cut = job(9, "user3", at=4)
+    result = command.report("usage", form([*ADS, cut] if form is native else [cut, *ADS])[:-lost], "--json")
+    assert result.by("Owner") == EXPECTED
+    assert "truncated" in result.err and "PARTIAL" in result.err
+
+
+def test_a_truncated_archive_gives_what_it_holds(command):
+    archive = gzip.compress(native([*ADS, job(9, "user3", Padding=os.urandom(2000).hex())]).encode())
+    result = command.report("usage", archive[:-1000], "--json")
+    assert result.by("Owner") == EXPECTED and "truncated" in result.err
+
+
+def test_a_record_cut_by_a_crash_lends_nothing_to_the_next(command):
+    cut = native([job(8, "user3")]).partition("***")[0]
+    result = command.report("usage", cut + native([job(9, "user4", gpus=[]), *ADS]), "--json")
+    assert result.by("Owner") == EXPECTED and "truncated" in result.err
+
+
+def test_a_damaged_detail_is_not_taken_for_a_stock_ad(command):
+    result = command.report("usage", native([job(1)]).replace("Devices = {", "Devices = {{"), "--json")
+    assert result.by("Owner") == {"user1": (1, 0, 0, 1)} and "1 damaged value" in result.err
+
+
+def test_files_of_one_ad_each(command):
+    files = [
+        command.file(native([ad]).partition("*** Offset")[0], f"history.{ad['ClusterId']}.0")
+        for ad in ADS[:3]
+    ]
+    result = command("report", "usage", "--json", "--history-file", *files)
+    assert (
+        result.by("Owner", "GPUHoursAllocated") == {"user1": (4,), "usér2": (4,)}
+        and "warning" not in result.err
+    )
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        (" ID OWNER SUBMITTED\n 1.0 user1 3/1 00:00\n", "is not a history file"),
+        ('<?xml version="1.0"?>\n<html>', "is not a history file"),
+        ("[\nOwner = 1;\n]", "is not a history file"),
+        (bytes(range(256)) * 9, "is not a history file"),
+        ("[tool]\nname = 1\n", "is not a history file"),
+        ('[{"Owner": "user1", "GPUHoursUsed": 1}]', "record 1 is not a job ad"),
+        ('[{"ClusterId": "1", "RequestGpus": "1"}]', "numbers in quotes"),
+        ("name = 1\n\n", "has no job ads"),
+        ('{"Owner": oops}\n{"Owner": "user1"}\n', "record 1 is not valid JSON"),
+        ('Owner = "user1"\nArgs = "' + "x" * 17_000_000, "over 16 MiB"),
+    ],
+    ids=range(10),
+)
+def test_other_files_are_refused(command, content, cause):
+    result = command.report("usage", content)
+    assert (result.code, result.out) == (1, "") and cause in result.err
+
+
+def test_a_missing_file_and_a_folder(command):
+    assert "cannot read absent" in command("report", "usage", "--history-file", "absent").err
+    assert "is a folder" in command("report", "usage", "--history-file", ".").err
+
+
+@pytest.mark.parametrize("form", [native, long, as_json])
+def test_large_files_read_in_pieces_give_the_same(command, monkeypatch, form):
+    ads = [*ADS, *(job(cluster, "user3", at=4 + cluster / 60) for cluster in range(5, 305))]
+    monkeypatch.setattr(history_pieces, "PIECE", 20_000)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2})
+    files = command.file(form(ads)), command.file(gzip.compress(native(ads[100:]).encode()), "copy.gz")
+    result = command("report", "usage", "--json", "--history-file", *files)
+    assert result.by("Owner") == {**EXPECTED, "user3": (300, 150, 150, 0)} and "warning" not in result.err
+    refused = command("report", "usage", "--history-file", *files, command.file("nonsense", "other"))
+    assert refused.code == 1 and "other is not a history file" in refused.err
+
+
+@pytest.mark.node
+def test_a_pipe_is_read_and_a_terminal_gets_a_progress_bar(command):
+    ours, theirs = pty.openpty()
+    words = [sys.executable, "-m", "condor_gpu_monitor", "report", "usage", "--json", "--history-file", "-"]
+    done = subprocess.run(
+        words, input=native(ADS).encode(), stdout=subprocess.PIPE, stderr=theirs, timeout=60
+    )
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        while chunk := terminal.read(4096):
+            shown += chunk
+    assert b"Reading" in shown
+    assert {row["Owner"] for row in json.loads(done.stdout)} == set(EXPECTED)
+
+
+FRAGMENTS = ["a", "é", " = ", "; ", "[ ", " ]", "{ ", " }", '"', "\\a", ",", ":undefined", "*"]
+TEXTS = st.lists(st.sampled_from(FRAGMENTS), max_size=4).map("".join)
+LITERALS = (
+    st.none()
+    | st.booleans()
+    | st.integers(-(10**9), 10**9)
+    | st.integers(0, 9999).map(lambda n: n / 8)
+    | TEXTS
+)
+NESTED = st.dictionaries(st.sampled_from(["Id", "Share"]), LITERALS)
+VALUES = LITERALS | st.fixed_dictionaries({"Start": LITERALS, "Devices": st.lists(NESTED, max_size=2)})
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    st.dictionaries(st.sampled_from(["Owner", "owner2", "GPUsDetailUsage", "Unwanted"]), VALUES, min_size=1)
+)
+def test_the_quick_parser_agrees_with_classad2(fields):
+    ad, wanted = classad2.ClassAd(fields), ["Owner", "Owner2", "GPUsDetailUsage"]
+    parser, text = AdParser(wanted), f"\n{ad.printOld()}\n"
+    quick = parser.from_lines(*LineFinder(parser.wanted).find(text, [0, len(text)])[0])
+    assert parser.from_text(text) == from_classad(ad, wanted)
+    assert quick in (None, from_classad(ad, wanted))
+
+
+def test_the_quick_parser_takes_usual_ads_and_leaves_repeated_attributes():
+    wanted = ["detail", "owner", "reason"]
+    usual = 'OWNER = "zoé 1"\nOwners = 2\nReason = undefined\n'
+    usual += "Detail = [ A = undefined; B = { [ C = 1 ],[ C = 2 ] } ]\n"
+    text = f"\n{usual}" + "Owner = 1\nOwner = undefined\n" + "Owner = 1\nOwner = 2\n"
+    edges = [0, len(usual) + 1, text.rindex("Owner = 1"), len(text)]
+    assert [AdParser.from_lines(*lines) for lines in LineFinder(wanted).find(text, edges)] == [
+        {"owner": "zoé 1", "detail": {"A": None, "B": [{"C": 1}, {"C": 2}]}},
+        None,
+        None,
+    ]

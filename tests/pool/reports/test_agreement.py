@@ -1,0 +1,96 @@
+"""Every report gives the same hours for the same jobs."""
+
+import random
+import re
+
+import pytest
+from pytest import approx
+
+from tests.pool.reports.ads import HOUR, HOURS, MARCH, gpu, job, restarted, stock
+from tests.pool.reports.timelines import timed
+
+SPLIT = HOURS[1:]
+
+
+def some_run(rng, cluster, at):
+    """On GPUs of its own, so that no bill divides one. Also its seconds of suspension."""
+    if rng.random() < 0.3:
+        phases = [(rng.randint(1, 19), rng.choice([0.0, 0.0, 0.03, 0.9]), 1000) for _ in range(5)]
+        return timed(cluster, *phases, at=at, gpus=rng.choice([1, 2]), unused=rng.choice([0, 0, 1]))
+    hours, ours = rng.choice([0.1, 1, 30]), rng.random() < 0.8
+    uses = [rng.choice([0.0, 0.02, 0.5, 1.0]) for _ in range(rng.choice([1, 1, 3]))]
+    options = {"owner": f"user{cluster % 3}", "at": at, "hours": hours}
+    options["gpus"] = [gpu(use, 8 * cluster + n) for n, use in enumerate(uses)]
+    if not ours:
+        return stock(cluster, rng.choice([None, sum(uses), 99.0]), **options)
+    part = {"Seconds": hours * HOUR * rng.random(), "Final": False}
+    oddities = [
+        {},
+        {"transfer": hours / 4},
+        {"detail": part},
+        {"detail": part, "GPUsReasonUsage": rng.choice(["stops-early", "shutdown", "throttled"])},
+        {"detail": {"IdleSince": MARCH + (at + hours * rng.random()) * HOUR}},
+        {"GPUsReasonUsage": "partial", "GPUsCoverageUsage": rng.random()},
+        {"GPUsReasonUsage": rng.choice(["wrong-gpu", "idle-power", "mps"])},
+        {"RequestGPUs": None},
+    ]
+    return job(cluster, **options, **rng.choice(oddities))
+
+
+def some_history(rng, suspensions):
+    """Its ads, and the GPU-hours that its jobs held."""
+    ads, held = [], 0
+    for cluster in range(1, 13):
+        runs = [some_run(rng, cluster, 40 * n + 9 * rng.random()) for n in range(rng.choice([1, 1, 3]))]
+        history, epochs = restarted(*runs)
+        if len(runs) > 1:
+            ads += [history, *epochs]
+        else:
+            odd = [{}, {"RemoteWallClockTime": 9e10}, {"JobUniverse": 11, "MaxHosts": 2}]
+            odd += [{"CumulativeSuspensionTime": 200}] * 2 * suspensions
+            ads += [
+                {**history, **rng.choice(odd)},
+                {**history, "RoutedToJobId": "1.0", "GlobalJobId": "ce#1#1"},
+            ]
+        nodes = ads[-2].get("MaxHosts", 1)
+        held += sum(run["GpusProvisioned"] * run["RemoteWallClockTime"] for run in runs) * nodes / HOUR
+    rng.shuffle(ads)
+    return ads, held
+
+
+def sums(rows, fields=SPLIT):
+    return [sum(row[field] for row in rows) for field in fields]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_sums_match(command, seed):
+    rng, suspensions = random.Random(seed), seed % 2
+    ads, held = some_history(rng, suspensions)
+    command.file(ads)
+    period = ["--since", "2026-03-01T07:00", "--until", "2026-03-03T12:00"] if seed >= 4 else []
+
+    def report(*words):
+        return command("report", *words, "--history-file", "history")
+
+    usage = report("usage", "--json", *period).json
+    same = approx(sums(usage), abs=1e-5)
+    assert sums(report("usage", "--json", "--by", "gpu", "--by", "day", *period).json) == same
+    idle = report("idle", "--json", "--every-hour", *period).json
+    assert sums(idle) == same and min(row[field] for row in idle for field in SPLIT) >= 0
+    assert [row["GPUHours"] for row in idle] == approx([sum(sums([row])) for row in idle], abs=1e-6)
+    inventory = command.file("Machine,Model,Count\nnode1,A100,999\n", "inventory.csv")
+    assert sums(report("capacity", "--json", "--inventory", inventory, *period).json) == same
+    rates = command.file("Model,PerHour\n*,1\n", "rates.csv")
+    bill = sums(report("cost", "--json", "--allow-partial", "--rates", rates, *period).json)
+    # Suspended time is unmeasured, and is not charged.
+    bill[2] += sum(row["GPUHours"] for row in idle if row["Kind"] == "suspended")
+    assert bill == same
+    total = re.search(
+        r">Total<(.*?)</tr>", report("html", *period).out.split("<h2>GPU-hours by owner<")[-1], re.DOTALL
+    )
+    shown = [float(cell.replace(",", "")) for cell in re.findall(r">([\d,.]+)<", total[1])[1:4]]
+    assert shown == approx(sums(usage), abs=0.006)
+    if not period:
+        assert sums(usage, HOURS[:1]) == approx([held])
+        jobs = [report("job", f"ap1#{cluster}.0", "--json").json for cluster in range(1, 13)]
+        assert sums(jobs) == same and sums([run for it in jobs for run in it["Runs"]]) == same
