@@ -15,10 +15,12 @@ if sys.platform == "win32":
 else:
     import fcntl
 
+    from condor_gpu_monitor.common.host.files import open_file
+
     def try_lock(path: str) -> int | None:
         """A descriptor that holds the lock until closed, or None if another holds it. Raises OSError."""
         # Only its owner can open it, so no one else can hold it against us.
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        descriptor = open_file(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:

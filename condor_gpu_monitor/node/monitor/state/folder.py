@@ -8,7 +8,7 @@ import time
 
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import locks
-from condor_gpu_monitor.common.host.files import replace_file, when_free
+from condor_gpu_monitor.common.host.files import make_folders, remove_file, replace_file
 from condor_gpu_monitor.common.host.system import boot_id
 
 _PAUSED = "paused"
@@ -23,7 +23,7 @@ class FolderTaken(UserError):
 
 def claim(folder: str) -> int:
     """Make the folder, and hold it until this process ends or calls exec. Raises OSError or FolderTaken."""
-    os.makedirs(folder, 0o755, exist_ok=True)
+    make_folders(folder, 0o755)
     for _ in range(_LOCK_TRIES):
         if (descriptor := locks.try_lock(os.path.join(folder, "lock"))) is not None:
             return descriptor
@@ -59,7 +59,7 @@ def is_paused(folder: str) -> bool:
 
 def forget_xid_alarms(folder: str) -> None:
     with contextlib.suppress(OSError):
-        os.unlink(os.path.join(folder, XID_ALARMS))
+        remove_file(os.path.join(folder, XID_ALARMS))
 
 
 def set_paused(folder: str, paused: bool) -> None:
@@ -68,4 +68,4 @@ def set_paused(folder: str, paused: bool) -> None:
         replace_file(path, f"{boot_id()}\n".encode())
     else:
         with contextlib.suppress(FileNotFoundError):
-            when_free(lambda: os.unlink(path))
+            remove_file(path)
