@@ -72,13 +72,8 @@ THROTTLES = {"throttle_power_cap": 0x4, "throttle_thermal": 0x60, "throttle_hard
 # What a source may leave to a check-up, about every 25 s. They are the board's, never a slice's.
 CHECKED_UP = tuple(METRICS)[tuple(METRICS).index("temperature") :]
 
-# The profiling counters that each job gets, with their job attributes.
-JOB_COUNTERS = {
-    "sm_activity": "GPUsSMAverageUsage",
-    "sm_occupancy": "GPUsOccupancyAverageUsage",
-    "tensor_activity": "GPUsTensorAverageUsage",
-    "bandwidth": "GPUsBandwidthAverageUsage",
-}
+# The profiling counters that each job gets.
+JOB_COUNTERS = "sm_activity", "sm_occupancy", "tensor_activity", "bandwidth"
 
 # A device's health.
 OK = "ok"

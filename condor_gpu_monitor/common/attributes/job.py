@@ -5,22 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from condor_gpu_monitor.common.attributes import declared
 from condor_gpu_monitor.common.attributes.text import Expression, quoted
-from condor_gpu_monitor.common.model import JOB_COUNTERS, Device, DeviceUsage, RunUsage, Throttled
+from condor_gpu_monitor.common.model import Device, DeviceUsage, RunUsage, Throttled
 
 # What a GPU job shows until there are figures for this run, whatever an earlier run or its owner left.
 NOT_MEASURED: dict[str, Any] = {
-    "GPUsAverageUsage": None,
-    "GPUsMemoryUsage": None,
-    "RecentGPUsUsage": None,
-    **dict.fromkeys(JOB_COUNTERS.values()),
-    "GPUsEnergyUsage": None,
-    "GPUsIdleTimeUsage": None,
-    "GPUsCoverageUsage": 0.0,
-    "GPUsReasonUsage": "not-measured",
-    "GPUsErrorsUsage": None,
-    "GPUsDetailUsage": None,
-    "GPUsTimelineUsage": None,
+    **{attribute.name: None for attribute in declared.JOB_ATTRIBUTES},
+    declared.COVERAGE.name: 0.0,
+    declared.REASON.name: "not-measured",
 }
 
 
@@ -38,17 +31,14 @@ def whole_mib(value: float | None) -> int | None:
 
 
 def job_attributes(usage: RunUsage, backfill: bool, now: float, wall_offset: float) -> dict[str, Any]:
+    """Every job attribute but the timeline, by name. None stands for undefined."""
+    figures = {**usage._asdict(), **usage.counters}
     return {
-        "GPUsAverageUsage": rounded(usage.average, 4),
-        "GPUsMemoryUsage": whole_mib(usage.memory),
-        "RecentGPUsUsage": rounded(usage.recent, 4),
-        **{attribute: rounded(usage.counters[name], 4) for name, attribute in JOB_COUNTERS.items()},
-        "GPUsEnergyUsage": rounded(usage.energy, 1),
-        "GPUsIdleTimeUsage": rounded(usage.idle_seconds, 2),
-        "GPUsCoverageUsage": rounded(usage.coverage, 4),
-        "GPUsReasonUsage": usage.reason,
-        "GPUsErrorsUsage": _errors(usage),
-        "GPUsDetailUsage": {
+        **{a.name: rounded(figures[a.figure], a.digits) for a in declared.JOB_ATTRIBUTES if a.figure},
+        declared.MEMORY.name: whole_mib(usage.memory),
+        declared.REASON.name: usage.reason,
+        declared.ERRORS.name: _errors(usage),
+        declared.DETAIL.name: {
             "Start": round(usage.start + wall_offset, 2),
             "Seconds": round(usage.seconds, 2),
             "Suspended": round(usage.suspended_seconds, 2),

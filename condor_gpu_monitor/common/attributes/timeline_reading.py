@@ -6,6 +6,7 @@ import math
 import re
 from typing import Any, NamedTuple
 
+from condor_gpu_monitor.common.attributes.declared import TIMELINE
 from condor_gpu_monitor.common.attributes.reading import Detail, Figures, number, read, within
 from condor_gpu_monitor.common.attributes.timeline import (
     DIGITS,
@@ -17,7 +18,7 @@ from condor_gpu_monitor.common.attributes.timeline import (
 )
 from condor_gpu_monitor.common.model import MOST_STEPS
 
-ATTRIBUTE = "gpustimelineusage"
+ATTRIBUTE = TIMELINE.key
 _ADSTASH_CUTS_AT = 256
 _TIME, _STEPS = r"(\d{1,10}\.\d\d)", rf"([\w.-]{{0,{3 * MOST_STEPS}}})"
 _HEAD = rf"{VERSION},{_TIME},{_TIME},([1-9]\d{{0,8}}),([1-9]\d{{0,3}}),(\d{{1,9}})"
