@@ -212,8 +212,8 @@ class Origin(NamedTuple):
         return self.name is not None and self.name.startswith("nvidia-cuda-mps")
 
 
-class Claim(NamedTuple):
-    """What tells a run's processes from others'."""
+class RunIdentity(NamedTuple):
+    """The facts about a run by which its processes are told from foreign ones."""
 
     run: str
     start: float

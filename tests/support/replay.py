@@ -19,7 +19,7 @@ import pytest
 
 from condor_gpu_monitor.admin.selftest.recording import FORMAT, Call
 from condor_gpu_monitor.common.host import clock
-from condor_gpu_monitor.common.model import HUNG, Claim, Reading
+from condor_gpu_monitor.common.model import HUNG, Reading, RunIdentity
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.holding import Holding
@@ -200,7 +200,7 @@ class Replay:
 
     def usage(self, device_id, start, seconds):
         """What a run that had the device to itself in this time is charged."""
-        ledger, run = Ledger(), RunAccount(Claim("run", start), [Holding(device_id, 1.0)])
+        ledger, run = Ledger(), RunAccount(RunIdentity("run", start), [Holding(device_id, 1.0)])
         waiting = list(self.readings[device_id])
 
         def add_until(time):

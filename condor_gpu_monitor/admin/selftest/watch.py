@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from condor_gpu_monitor.common.host import clock
-from condor_gpu_monitor.common.model import Claim, Device, Reading
+from condor_gpu_monitor.common.model import Device, Reading, RunIdentity
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.holding import Holding
@@ -61,7 +61,7 @@ class Watch:
             yield
 
     def begin_run(self, name: str, device: Device, start: float) -> RunAccount:
-        run = RunAccount(Claim(name, start), [Holding(device.id, 1.0)])
+        run = RunAccount(RunIdentity(name, start), [Holding(device.id, 1.0)])
         self._ledger.bind(run, run.holdings[0], device)
         self._starts = {device.id: start}
         self._sampler.look_at([device.id])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from condor_gpu_monitor.common.model import Claim
+from condor_gpu_monitor.common.model import RunIdentity
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.accounting.holding import Holding
 from condor_gpu_monitor.node.accounting.limits import STALL_SECONDS
@@ -14,7 +14,7 @@ from condor_gpu_monitor.node.accounting.timeline import Timeline
 class RunAccount:
     """Times are seconds on the monitor's clock."""
 
-    def __init__(self, claim: Claim, holdings: Sequence[Holding]) -> None:
+    def __init__(self, claim: RunIdentity, holdings: Sequence[Holding]) -> None:
         self.claim = claim
         self.timeline = Timeline(claim.start)
         self.holdings = list(holdings)

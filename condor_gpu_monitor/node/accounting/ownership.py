@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from condor_gpu_monitor.common.model import Claim, GpuProcess, Origin, Reading
+from condor_gpu_monitor.common.model import GpuProcess, Origin, Reading, RunIdentity
 from condor_gpu_monitor.common.reasons import Reason
 
 OURS, FOREIGN, UNSURE = "ours", "foreign", "unsure"
 _UNTRACED = Origin()
 
 
-def evidence(origin: Origin, claim: Claim) -> str:
+def evidence(origin: Origin, claim: RunIdentity) -> str:
     """What is known of a process and one run. A process is foreign only on evidence."""
     if origin.run is not None:
         return OURS if origin.run == claim.run else FOREIGN
@@ -25,7 +25,7 @@ def evidence(origin: Origin, claim: Claim) -> str:
     return UNSURE
 
 
-def verdict(origin: Origin, claim: Claim, rivals: Iterable[Claim]) -> str:
+def verdict(origin: Origin, claim: RunIdentity, rivals: Iterable[RunIdentity]) -> str:
     """The same, given the other runs on the device: a process that only one can own is that one's."""
     ours = evidence(origin, claim)
     if ours != UNSURE:
@@ -44,7 +44,10 @@ class Parties(NamedTuple):
 
 
 def sort_processes(
-    processes: Sequence[GpuProcess], origins: Mapping[int, Origin], claim: Claim, rivals: Sequence[Claim]
+    processes: Sequence[GpuProcess],
+    origins: Mapping[int, Origin],
+    claim: RunIdentity,
+    rivals: Sequence[RunIdentity],
 ) -> Parties:
     parties = Parties([], [], [], [])
     groups = {OURS: parties.ours, FOREIGN: parties.foreign, UNSURE: parties.unsure}
@@ -115,7 +118,11 @@ class Stake(NamedTuple):
 
 
 def stake_of(
-    seen: Observation, previous: Observation | None, claim: Claim, rivals: Sequence[Claim], had_company: bool
+    seen: Observation,
+    previous: Observation | None,
+    claim: RunIdentity,
+    rivals: Sequence[RunIdentity],
+    had_company: bool,
 ) -> Stake:
     reading, origins = seen
     processes = reading.processes or ()

@@ -1,6 +1,6 @@
 """A ledger, fed with made-up readings."""
 
-from condor_gpu_monitor.common.model import Claim, Device, GpuProcess, Origin, Reading, Span
+from condor_gpu_monitor.common.model import Device, GpuProcess, Origin, Reading, RunIdentity, Span
 from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.holding import Holding
 from condor_gpu_monitor.node.accounting.ledger import Ledger
@@ -13,7 +13,9 @@ class Node:
         self.ledger, self.origins = Ledger(), {}
 
     def run(self, name, start=T0, devices=("a",), share=1.0, container=None, parent=None):
-        run = RunAccount(Claim(name, start, UID, container), [Holding(device, share) for device in devices])
+        run = RunAccount(
+            RunIdentity(name, start, UID, container), [Holding(device, share) for device in devices]
+        )
         for holding in run.holdings:
             self.ledger.bind(run, holding, Device(holding.condor_id, "model", "nvidia", parent_id=parent))
         return run

@@ -7,7 +7,16 @@ and memory that can be seen only as it is now.
 import math
 from typing import NamedTuple
 
-from condor_gpu_monitor.common.model import Claim, Device, GpuProcess, Job, Origin, ProcessId, Reading, Span
+from condor_gpu_monitor.common.model import (
+    Device,
+    GpuProcess,
+    Job,
+    Origin,
+    ProcessId,
+    Reading,
+    RunIdentity,
+    Span,
+)
 from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.holding import Holding
 from condor_gpu_monitor.node.accounting.ledger import Ledger
@@ -118,7 +127,7 @@ class Play:
     def _wake(self):
         now, at_an_edge = self.now, False
         if not self.run and START <= now < self.load.end:
-            self.starter.run = RunAccount(Claim("run", START), [Holding("GPU-0", 1.0)])
+            self.starter.run = RunAccount(RunIdentity("run", START), [Holding("GPU-0", 1.0)])
             self.ledger.bind(self.run, self.run.holdings[0], DEVICE)
             at_an_edge = True
         if self.run and self.run.timeline.end is None and now >= self.load.end:

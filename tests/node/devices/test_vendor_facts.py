@@ -10,7 +10,7 @@ from pytest import approx
 from condor_gpu_monitor.admin.diagnose.devices import check_drivers
 from condor_gpu_monitor.admin.diagnose.probe import probe
 from condor_gpu_monitor.common.host import clock
-from condor_gpu_monitor.common.model import Claim, Device, Reading, Span
+from condor_gpu_monitor.common.model import Device, Reading, RunIdentity, Span
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.holding import Holding
@@ -30,7 +30,7 @@ NOT_SUPPORTED, NO_PERMISSION, UNKNOWN = 3, 4, 999
 
 def charged(device, readings, start):
     """The figures of a run that holds the device from `start`."""
-    ledger, run = Ledger(), RunAccount(Claim("run", start), [Holding("GPU0", 1.0)])
+    ledger, run = Ledger(), RunAccount(RunIdentity("run", start), [Holding("GPU0", 1.0)])
     ledger.bind(run, run.holdings[0], device)
     for reading in readings:
         ledger.add(reading, {})

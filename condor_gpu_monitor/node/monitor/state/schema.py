@@ -12,7 +12,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from condor_gpu_monitor.common.model import Claim, Device, Job, Origin, ProcessId
+from condor_gpu_monitor.common.model import Device, Job, Origin, ProcessId, RunIdentity
 from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.course import Course
 from condor_gpu_monitor.node.accounting.holding import Holding
@@ -134,7 +134,7 @@ _HOLDING = _object(
 _RUN = _object(
     lambda fields: RunAccount(fields["claim"], fields["holdings"]),
     "marks start_seen unseen_seconds stray_seconds strayed_at",
-    claim=_named_tuple(Claim),
+    claim=_named_tuple(RunIdentity),
     holdings=_list_of(_HOLDING),
     timeline=_object(
         lambda _: Timeline(0.0),

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Protocol
 
 from condor_gpu_monitor.common.host import clock, proc, signals
-from condor_gpu_monitor.common.model import LOST, Claim, ProcessId
+from condor_gpu_monitor.common.model import LOST, ProcessId, RunIdentity
 from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.holding import Holding
 from condor_gpu_monitor.node.accounting.ledger import Ledger
@@ -226,7 +226,7 @@ class RunTracker:
         uid = None if docker.attached_container(proc.arguments(process.pid)) else proc.real_uid(process.pid)
         copies, held = self._startd.slots.copies, Counter(starter.slot.gpu_ids or [UNASSIGNED])
         holdings = [Holding(name, min(1.0, count / copies.get(name, 1))) for name, count in held.items()]
-        run = RunAccount(Claim(starter.key, process.started, uid), holdings)
+        run = RunAccount(RunIdentity(starter.key, process.started, uid), holdings)
         starter.guessed = not certain and not starter.slot.job_pid
         if not certain and starter.slot.job_pid:
             run.timeline.earlier_seconds = process.started - starter.process.started
