@@ -15,10 +15,11 @@ from functools import partial
 from typing import Any
 
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.host import files
+from condor_gpu_monitor.common.host import files, users
 
 # The statements at index N take a database from format N to N + 1. Released ones never change.
 Migrations = Sequence[Sequence[str]]
+SIDE_FILES = "-journal", "-wal", "-shm"
 
 
 def open_database(
@@ -30,13 +31,15 @@ def open_database(
     pragmas: Sequence[str] = (),
 ) -> sqlite3.Connection:
     """Open for writing, creating the file with `mode` and migrating it as needed."""
-    _create(path, mode)
-    connection = _connect(path, "mode=rw", timeout)
+    real_path = files.checked_path(path, *SIDE_FILES)
+    _create(real_path, mode)
+    connection = _connect(real_path, "mode=rw", timeout)
     try:
+        _check_opened(connection, real_path)
         version = _version(connection, path, migrations)
         for pragma in pragmas:
             # A change of journal mode meets the locks of other openers.
-            _retry(partial(connection.execute, f"PRAGMA {pragma}"), "locked", timeout).fetchall()
+            _retry(partial(connection.execute, f"PRAGMA {pragma}"), ["locked"], timeout).fetchall()
         if version < len(migrations):
             with transaction(connection):
                 # Another opener may have migrated while we waited for the lock.
@@ -60,6 +63,9 @@ def open_read_only(
     os.stat(path)
     if not files.may_read(path):
         raise UserError(f"cannot read {path}: Permission denied")
+    if users.is_root():
+        # Even a reader makes the side files, and gives them to the database's owner.
+        files.checked_path(path, *SIDE_FILES)
     # A WAL database without its log, such as a copy, has no writer. SQLite would try to create the log.
     at_rest = wal and not os.path.exists(f"{os.path.realpath(path)}-wal")
     connection = _connect(path, "immutable=1" if at_rest else "mode=ro", timeout)
@@ -88,6 +94,29 @@ def close_keeping_log(connection: sqlite3.Connection, path: str) -> None:
             last.close()
     finally:
         connection.close()
+
+
+def leave_readers_behind(path: str) -> None:
+    """Replace a WAL database, which this process must have closed, with a copy on which nobody has a lock.
+
+    Whoever can read a database can hold a lock that stops its writer. Such readers keep the old files,
+    which change no more. New readers wait until `admit_readers`, so that they can't stop the next write.
+    """
+    path = files.checked_path(path, *SIDE_FILES)
+    # The copies are equal to the originals, so a crash between the steps loses nothing.
+    files.renew_file(path)
+    if os.path.exists(f"{path}-wal"):
+        files.renew_file(f"{path}-wal")
+    # SQLite would give an empty file the database's mode.
+    files.replace_file(f"{path}-shm", b"\0", mode=0o600)
+
+
+def admit_readers(path: str) -> None:
+    """Give the log's index the mode of its database, as it had before `leave_readers_behind`."""
+    path = files.checked_path(path, *SIDE_FILES)
+    mode = os.stat(path).st_mode & 0o777
+    if os.stat(f"{path}-shm").st_mode & 0o777 != mode:
+        files.change_mode(f"{path}-shm", mode)
 
 
 @contextmanager
@@ -127,13 +156,24 @@ def is_corrupt(error: BaseException) -> bool:
 
 def _create(path: str, mode: int) -> None:
     try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        descriptor = files.open_file(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     except FileExistsError:
         return
     try:
         files.set_mode(descriptor, mode)  # whatever the umask; SQLite's side files inherit it
     finally:
         os.close(descriptor)
+
+
+def _check_opened(connection: sqlite3.Connection, real_path: str) -> None:
+    """SQLite follows links itself, and one may have been made since root checked the path."""
+    if not users.is_root():
+        return
+    connection.text_factory = os.fsdecode
+    opened = connection.execute("PRAGMA database_list").fetchone()[2]
+    connection.text_factory = str
+    if opened != real_path:
+        raise UserError(f"{real_path} became a link to {opened} while it was being opened")
 
 
 def _connect(path: str, options: str, timeout: float) -> sqlite3.Connection:
@@ -154,20 +194,23 @@ def _version(connection: sqlite3.Connection, path: str, migrations: Migrations) 
     return version
 
 
-def _retry(attempt: Callable[[], sqlite3.Cursor], passing_fault: str, timeout: float) -> sqlite3.Cursor:
+def _retry(
+    attempt: Callable[[], sqlite3.Cursor], passing_faults: Sequence[str], timeout: float
+) -> sqlite3.Cursor:
     """For the faults that SQLite reports at once, whatever its timeout."""
     deadline = time.monotonic() + timeout
     while True:
         try:
             return attempt()
         except sqlite3.OperationalError as error:
-            if passing_fault not in str(error) or time.monotonic() > deadline:
+            if not any(fault in str(error) for fault in passing_faults) or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
 
 
 class _Reader(sqlite3.Connection):
-    """Without write access, it must wait while a writer that has just started rebuilds the log's index."""
+    """Without write access, it must wait while a writer that has just started rebuilds the log's index,
+    or keeps the index to itself after `leave_readers_behind`."""
 
     def execute(self, *arguments: Any) -> sqlite3.Cursor:
-        return _retry(partial(super().execute, *arguments), "readonly database", 2.0)
+        return _retry(partial(super().execute, *arguments), ["readonly database", "unable to open"], 2.0)

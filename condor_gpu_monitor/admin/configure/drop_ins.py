@@ -14,7 +14,7 @@ import condor_gpu_monitor
 from condor_gpu_monitor.admin.configure import privilege
 from condor_gpu_monitor.admin.configure.policy_knobs import policy_complaints
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.host.files import replace_file
+from condor_gpu_monitor.common.host.files import make_folders, remove_file, replace_file
 from condor_gpu_monitor.node.startd.config import CRON_JOB, read_config
 from condor_gpu_monitor.node.startd.tools import ToolError, ToolMissing, run_tool
 
@@ -134,9 +134,7 @@ def install(folder: str, name: str, text: str) -> str:
     try:
         if path.is_file() and path.read_bytes() == text.encode():
             return f"{path} is up to date"
-        if not path.parent.exists():
-            path.parent.mkdir(parents=True)
-            path.parent.chmod(0o755)
+        make_folders(folder, 0o755, ignore_umask=True)
         replace_file(str(path), text.encode(), durable=True)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}{_root_hint(error)}") from None
@@ -146,7 +144,7 @@ def install(folder: str, name: str, text: str) -> str:
 def remove(folder: str, name: str) -> str:
     path = Path(folder, name)
     try:
-        path.unlink()
+        remove_file(str(path))
     except FileNotFoundError:
         return f"{path} is not installed"
     except OSError as error:
@@ -155,7 +153,7 @@ def remove(folder: str, name: str) -> str:
 
 
 def _root_hint(error: OSError) -> str:
-    return "; run this as root" if isinstance(error, PermissionError) else ""
+    return "; run this as root" if isinstance(error, PermissionError) and os.geteuid() else ""
 
 
 def closed_to_others(path: str) -> str | None:

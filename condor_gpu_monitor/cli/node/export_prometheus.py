@@ -9,12 +9,12 @@ import socket
 import sys
 from contextlib import suppress
 
-from prometheus_client import CollectorRegistry, generate_latest, start_http_server, write_to_textfile
+from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 
 from condor_gpu_monitor.cli.node.export_service import Service, log
 from condor_gpu_monitor.cli.node.state_dir import state_dir
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.host.files import when_free
+from condor_gpu_monitor.common.host.files import remove_file, replace_file
 from condor_gpu_monitor.node.exporters.prometheus import NAME_SETS, SnapshotCollector
 
 _LOOPBACK = "127.0.0.1"
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _write(path: str, registry: CollectorRegistry) -> None:
     try:
-        when_free(lambda: write_to_textfile(path, registry))
+        replace_file(path, generate_latest(registry))
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
@@ -69,7 +69,7 @@ def _keep_writing(path: str, registry: CollectorRegistry, collector: SnapshotCol
     finally:
         # node_exporter would go on serving the last readings as current.
         with suppress(OSError):
-            when_free(lambda: os.remove(path))
+            remove_file(path)
 
 
 def _serve(address: str, registry: CollectorRegistry, collector: SnapshotCollector) -> None:

@@ -9,6 +9,7 @@ import time
 from condor_gpu_monitor.cli.pool import report_options as options
 from condor_gpu_monitor.cli.pool.report_output import print_report
 from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.host.files import make_folders
 from condor_gpu_monitor.pool.billing.cost import Bill, payer_among, refuse_gaps
 from condor_gpu_monitor.pool.billing.invoice import invoice_table, invoices
 from condor_gpu_monitor.pool.history.coverage import Coverage
@@ -55,7 +56,7 @@ def _save_invoices(bill: Bill, coverage: Coverage, folder: str) -> str:
     from condor_gpu_monitor.pool.reports.page.saving import save_page
 
     try:
-        os.makedirs(folder, exist_ok=True)
+        make_folders(folder)
         others = {name for name in os.listdir(folder) if name.endswith(".html")}
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}") from None

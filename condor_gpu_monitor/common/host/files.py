@@ -9,7 +9,7 @@ import contextlib
 import os
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from condor_gpu_monitor.common.host.links import UnsafeLink, locate, others_can_write, path_of
@@ -20,7 +20,7 @@ if sys.platform == "win32":
     from condor_gpu_monitor.common.host.windows.sharing import when_free as when_free
 
     FOLDER_ONLY = 0  # only a startd's monitor opens folders
-    _NO_FOLLOW = _NO_WAIT = 0
+    _NO_FOLLOW = _NO_WAIT = _PATH_ONLY = 0
 
     def set_mode(descriptor: int, mode: int) -> None:
         """A file takes its access list from its folder."""
@@ -30,7 +30,7 @@ if sys.platform == "win32":
         return True
 else:
     FOLDER_ONLY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
-    _NO_FOLLOW, _NO_WAIT = os.O_NOFOLLOW, os.O_NONBLOCK
+    _NO_FOLLOW, _NO_WAIT, _PATH_ONLY = os.O_NOFOLLOW, os.O_NONBLOCK, os.O_PATH
     set_mode = os.fchmod
 
     def may_read(path: str) -> bool:
@@ -94,10 +94,10 @@ def replace_file(path: str, content: bytes, *, durable: bool = False, mode: int 
     The file has `mode` whatever the umask. `durable` waits for the disk.
     """
     with locate(path, follow=False) as (folder, name):
-        _replace_in(folder, name, content, durable, mode)
+        _replace_in(folder, name, [content], durable, mode)
 
 
-def _replace_in(folder: int | None, name: str, content: bytes, durable: bool, mode: int) -> None:
+def _replace_in(folder: int | None, name: str, chunks: Iterable[bytes], durable: bool, mode: int) -> None:
     # Each writer has a name of its own. HTCondor skips dotfiles in a configuration folder.
     temporary = os.path.join(os.path.dirname(name), f".{os.urandom(8).hex()}.new")
     try:
@@ -105,7 +105,7 @@ def _replace_in(folder: int | None, name: str, content: bytes, durable: bool, mo
             os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder), "wb"
         ) as file:
             set_mode(file.fileno(), mode)
-            file.write(content)
+            file.writelines(chunks)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
@@ -133,7 +133,27 @@ def save_output(path: str, content: bytes, *, durable: bool = False, mode: int |
         if mode is None:
             os.umask(umask := os.umask(0o077))
             mode = old.st_mode & 0o777 if old else 0o666 & ~umask
-        _replace_in(folder, name, content, durable, mode)
+        _replace_in(folder, name, [content], durable, mode)
+
+
+def renew_file(path: str) -> None:
+    """Replace a file with an equal copy, which no other process has open."""
+    with locate(path, follow=False) as (folder, name), open(_open_in(folder, name, os.O_RDONLY), "rb") as old:
+        mode = os.fstat(old.fileno()).st_mode & 0o777
+        _replace_in(folder, name, iter(lambda: old.read(2**16), b""), True, mode)
+
+
+def change_mode(path: str, mode: int) -> None:
+    """As `os.chmod`. It leaves this process's POSIX locks on the file, which closing it would end."""
+    with locate(path, follow=False) as (folder, name):
+        if folder is None:
+            os.chmod(name, mode)
+            return
+        descriptor = _open_in(folder, name, _PATH_ONLY | _NO_FOLLOW)
+        try:
+            os.chmod(f"/proc/self/fd/{descriptor}", mode)
+        finally:
+            os.close(descriptor)
 
 
 def remove_file(path: str) -> None:

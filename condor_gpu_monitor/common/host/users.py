@@ -22,6 +22,10 @@ def person() -> str:
     return (os.getuid() == 0 and os.environ.get("SUDO_USER")) or user_name(os.getuid())
 
 
+def is_root() -> bool:
+    return sys.platform != "win32" and os.geteuid() == 0
+
+
 def may_act_for(uid: int) -> bool:
     """As that user, or root. Windows has no uids, and refuses the act itself."""
     return sys.platform == "win32" or os.geteuid() in (0, uid)

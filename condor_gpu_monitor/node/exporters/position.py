@@ -7,7 +7,7 @@ import os
 
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import locks
-from condor_gpu_monitor.common.host.files import replace_file
+from condor_gpu_monitor.common.host.files import make_folders, open_file, replace_file
 
 VERSION = 1
 
@@ -28,7 +28,7 @@ class Position:
         self.sent_until: int | None = None
         self.destination: str | None = None
         try:
-            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            make_folders(os.path.dirname(self.path))
             if locks.try_lock(f"{self.path}.lock") is None:  # held until the process ends
                 raise UserError(f"another exporter is using {self.path}; give each its own --position-file")
             if os.path.exists(self.path):
@@ -39,7 +39,7 @@ class Position:
             ) from None
 
     def _load(self) -> None:
-        with open(self.path, "rb") as file:
+        with open(self.path, "rb", opener=open_file) as file:
             try:
                 saved = json.loads(file.read(65536))
                 if saved["version"] != VERSION or not 0 <= saved["sent_until_ms"] < 10**15:

@@ -7,6 +7,7 @@ import os
 import time
 
 from condor_gpu_monitor.common.host import clock
+from condor_gpu_monitor.common.host.files import open_file, rename_file
 from condor_gpu_monitor.node.runtime.budget import Budget
 from condor_gpu_monitor.node.snapshot import InternalErrors
 
@@ -105,8 +106,8 @@ class Log:
             if self._path is None:
                 os.write(2, entry)
                 return
-            with open(self._path, "ab") as file:
+            with open(self._path, "ab", opener=open_file) as file:
                 file.write(entry)
                 full = file.tell() > _LARGEST
             if full:
-                os.replace(self._path, f"{self._path}.old")
+                rename_file(self._path, f"{self._path}.old")

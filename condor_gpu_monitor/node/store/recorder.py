@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Callable
 
 from condor_gpu_monitor.common import sqlite
 from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.host import locks
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node.snapshot import RunEntry, Snapshot
 from condor_gpu_monitor.node.store.bounds import Bounds
@@ -22,6 +25,8 @@ SNAPSHOTS_PER_WRITE = 3
 MAX_WAITING_SAMPLES = 1920
 MAX_WAITING_RUNS = 500
 _CLOSE_WAIT = 1.0
+# The store is copied to get away from a reader's lock, at most once in this many seconds.
+_COPY_INTERVAL = 60.0
 
 
 class Recorder:
@@ -35,6 +40,7 @@ class Recorder:
         self._sampler = Sampler()
         self._snapshots_seen = 0
         self._writer: Writer | None = None
+        self._next_copy = 0.0
         self._problem: str | None = None
         self._lock = threading.Lock()  # held only to move items, never during I/O
         self._moments: list[Moment] = []
@@ -114,16 +120,30 @@ class Recorder:
             try:
                 self._write()
             except sqlite3.DatabaseError as error:
-                if not sqlite.is_corrupt(error):
+                if sqlite.is_corrupt(error):
+                    # Renamed first, since closing would fold the log into the damaged file.
+                    notice = f"{sqlite.describe(error, self._path)}; set aside as {set_aside(self._path)}"
+                    self._drop_writer()
+                elif "lock" not in str(error) or not self._escape_readers():
                     raise
-                # Renamed first, since closing would fold the log into the damaged file.
-                notice = f"{sqlite.describe(error, self._path)}; set aside as {set_aside(self._path)}"
-                self._drop_writer()
                 self._write()
         except Exception as error:
             self._drop_writer()
             return "; ".join(filter(None, (notice, self._describe(error))))
+        finally:
+            with contextlib.suppress(OSError):
+                sqlite.admit_readers(self._path)
         return notice
+
+    def _escape_readers(self) -> bool:
+        """Move to a copy of the store if only readers have locks on it. Returns whether it did."""
+        self._drop_writer()
+        path = os.path.realpath(self._path)
+        if time.monotonic() < self._next_copy or not all(map(locks.has_only_readers, (path, f"{path}-shm"))):
+            return False
+        self._next_copy = time.monotonic() + _COPY_INTERVAL
+        sqlite.leave_readers_behind(path)
+        return True
 
     def _write(self) -> None:
         if self._writer and self._writer.moved():

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 
-from condor_gpu_monitor.common.host.files import replace_file
+from condor_gpu_monitor.common.host.files import remove_file, replace_file
 from condor_gpu_monitor.node.store.entries import RunRow
 
 FILE_NAME = "waiting-runs.json"
@@ -32,5 +32,5 @@ class WaitingRuns:
             if runs:
                 replace_file(self._path, json.dumps(runs).encode())
             else:
-                os.unlink(self._path)
+                remove_file(self._path)
             self._kept = runs

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 
 from condor_gpu_monitor.common import sqlite
-from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.host.files import rename_file
 from condor_gpu_monitor.node.store import rows
 from condor_gpu_monitor.node.store.bounds import Bounds, enforce
 from condor_gpu_monitor.node.store.entries import Moment, RunRow, Series
@@ -137,7 +137,7 @@ class Writer:
         if os.path.exists(log) and os.path.getsize(log) > self._bounds.log_bytes:
             busy = self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
             if busy:
-                raise UserError(f"{self._path} is locked by a reader that has not finished")
+                raise sqlite3.OperationalError("the log is locked by a reader")
 
 
 def set_aside(path: str) -> str:
@@ -149,5 +149,5 @@ def set_aside(path: str) -> str:
         target = f"{stem}.{copies}"
     for suffix in ("-shm", "-wal", ""):
         if os.path.lexists(path + suffix):
-            os.rename(path + suffix, target + suffix)
+            rename_file(path + suffix, target + suffix)
     return target

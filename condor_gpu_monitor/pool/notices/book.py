@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Optional, Union
 
 from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.host.files import make_folders
 from condor_gpu_monitor.common.sqlite import explained, open_database, open_read_only, transaction
 from condor_gpu_monitor.pool.notices.message import Message
 
@@ -96,7 +97,7 @@ def keeping(path: str, now: float) -> Iterator[NoticeBook]:
     """The book, which only its owner may read."""
     with explained(path):
         try:
-            os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+            make_folders(os.path.dirname(os.path.abspath(path)))
             connection = open_database(path, MIGRATIONS, timeout=LOCK_TIMEOUT, mode=0o600)
         except OSError as error:
             raise UserError(

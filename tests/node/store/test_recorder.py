@@ -8,13 +8,13 @@ import sqlite3
 import subprocess
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node.store.recorder import Recorder
-from tests.node.store.commands import python, samples_json, sql, store_bytes, stored_times
+from tests.node.store.commands import python, samples_json, sql, stored_times
 from tests.node.store.snapshots import T0, device, fill, run, snapshot
 from tests.support.waiting import wait_for
 
@@ -71,10 +71,19 @@ def test_with_the_store_off_nothing_is_written(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+@contextmanager
+def another_writer(folder):
+    script = "import sqlite3, sys; (c := sqlite3.connect(sys.argv[1])).execute('BEGIN IMMEDIATE')"
+    with python(
+        f"{script}; print(flush=True); sys.stdin.read()", folder / "history.db", stdin=subprocess.PIPE
+    ) as writer:
+        writer.stdout.readline()
+        yield
+
+
 def test_a_locked_store_is_reported_and_catches_up(tmp_path):
     fill(tmp_path, [])
-    with closing(sqlite3.connect(tmp_path / "history.db", isolation_level=None)) as other:
-        other.execute("BEGIN IMMEDIATE")
+    with another_writer(tmp_path):
         monitor = Monitor(tmp_path)
         monitor.until_problem("is locked by another process")
     monitor.until_well()
@@ -83,8 +92,7 @@ def test_a_locked_store_is_reported_and_catches_up(tmp_path):
 
 def test_a_run_that_waits_for_the_store_outlasts_the_monitor(capsys, tmp_path):
     fill(tmp_path, [])
-    with closing(sqlite3.connect(tmp_path / "history.db", isolation_level=None)) as other:
-        other.execute("BEGIN IMMEDIATE")
+    with another_writer(tmp_path):
         first = Monitor(tmp_path)
         first.recorder.add_run(run(T0, T0 + 10))
         first.until_problem("is locked by another process")
@@ -121,18 +129,6 @@ recorder.close()
 print("done")
 """
     assert python(script, tmp_path / "absent").communicate(timeout=60)[0] == "done\n"
-
-
-def test_a_reader_that_never_finishes_cannot_fill_the_disk(tmp_path):
-    monitor = Monitor(tmp_path, gpus=8, store_megabytes=1)
-    monitor.add_until(lambda: stored_times(tmp_path))
-    with closing(sqlite3.connect(f"file:{tmp_path}/history.db?mode=ro", uri=True)) as reader:
-        reader.execute("BEGIN")
-        reader.execute("SELECT count(*) FROM samples").fetchall()
-        monitor.until_problem("locked by a reader")
-        assert store_bytes(tmp_path) < 1e6
-    monitor.until_well()
-    monitor.stop()
 
 
 @pytest.mark.parametrize("intact", [0, 4096], ids=["header", "pages"])

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 
 from condor_gpu_monitor.common.host import clock, system
-from condor_gpu_monitor.common.host.files import replace_file
+from condor_gpu_monitor.common.host.files import make_folders, replace_file
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node import snapshot
@@ -129,5 +129,5 @@ class Keeper:
             self._recorder.close()
 
     def _replace(self, name: str, content: bytes) -> None:
-        os.makedirs(self._folder, 0o755, exist_ok=True)
+        make_folders(self._folder, 0o755)
         replace_file(os.path.join(self._folder, name), content)
