@@ -11,6 +11,7 @@ class SetAside(Code):
     ACCESS_POINT = "access-point"
     NO_GPU_COUNT = "no-gpu-count"
     NO_TIME = "no-time"
+    STARTD = "startd"
     DAMAGED = "damaged"
 
     @property
@@ -27,5 +28,6 @@ _WORDS = {
     SetAside.ACCESS_POINT: "jobs of the local and scheduler universes hold no GPU",
     SetAside.NO_GPU_COUNT: "no number of GPUs in the ad is believable",
     SetAside.NO_TIME: "neither the wall time nor the dates are believable",
+    SetAside.STARTD: "such an ad is from a startd's history, which calls an evicted run completed",
     SetAside.DAMAGED: "the record is truncated, or is no job ad",
 }

@@ -13,6 +13,7 @@ from condor_gpu_monitor.common.attributes.reading import (
     text,
     within,
 )
+from condor_gpu_monitor.common.attributes.timeline_reading import ATTRIBUTE as TIMELINE
 from condor_gpu_monitor.common.reasons import Reason, ReportReason
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.history.job_ad import MODEL_ATTRIBUTES, SIZE_ATTRIBUTES, JobAd
@@ -42,6 +43,8 @@ class Believed(NamedTuple):
     figures_start: float | None = None
     after_update: float = 0.0
     extended: bool = False
+    timeline: str | None = None
+    timeline_checks: tuple[object, ...] = ()
 
 
 def believed(job: JobAd, ad: Ad, gpus: float, timing: Timing) -> Believed:
@@ -86,7 +89,12 @@ def believed(job: JobAd, ad: Ad, gpus: float, timing: Timing) -> Believed:
             sm_average = within(job.sm_average, gpus)
     rates = average, measured, sm_average, idle_at_end
     own = energy, detail.backfill, detail.start, after_update, bool(extension and measured)
-    return tuple.__new__(Believed, (devices, reason, suspended, *rates, *own))
+    timeline = None
+    checks: tuple[object, ...] = ()
+    if TIMELINE in ad and average is not None:
+        timeline, listed = text(ad[TIMELINE]) or "?", 0 if detail.cut else len(detail.devices)
+        checks = job.average, coverage, job.memory, detail.seconds, detail.updated, listed
+    return tuple.__new__(Believed, (devices, reason, suspended, *rates, *own, timeline, checks))
 
 
 def less_suspension(run: JobRun, suspended: float) -> JobRun:

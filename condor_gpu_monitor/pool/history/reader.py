@@ -38,6 +38,7 @@ class JobHistory:
             constraint,
         )
         self.coverage = Coverage(period)
+        self.timelines = False  # whether runs have their `timeline`
         self.pause_rule: PauseRule | None = None  # with one, runs have their `pauses`
 
     def runs(self, extra: Sequence[str] = ()) -> Iterator[JobRun]:
@@ -101,7 +102,7 @@ class JobHistory:
     def _records(self, extra: tuple[str, ...]) -> Iterator[Record]:
         attributes = _union(
             [*extra, *(self.constraint.attributes if self.constraint else ())],
-            [*ATTRIBUTES, "GPUsTimelineUsage"] if self.pause_rule else ATTRIBUTES,
+            [*ATTRIBUTES, "GPUsTimelineUsage"] if self.timelines or self.pause_rule else ATTRIBUTES,
         )
         if self.files:
             return file_records(

@@ -1,17 +1,34 @@
-"""A run as every report sees it, and the one rule for its hours."""
+"""One run of a job, as every report sees it."""
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple, Optional, Union
 
 from msgspec import Struct, structs
 
-from condor_gpu_monitor.common.attributes.reading import Gpu
+from condor_gpu_monitor.common.attributes.reading import Detail, Gpu, named_gpu
+from condor_gpu_monitor.common.attributes.timeline_reading import ATTRIBUTE, BadTimeline, Step, timeline_of
+from condor_gpu_monitor.common.reasons import Code
+
+
+class Outcome(Code):
+    """How a run ended."""
+
+    COMPLETED = "completed"
+    FAILED = "failed"  # by an exit code or a signal of its own
+    EVICTED = "evicted"
+    HELD = "held"
+    REMOVED = "removed"
+    RUNNING = "running"
+
 
 # msgspec evaluates these when runs pass between processes, which Python 3.9 can't do for `X | None`.
 Number = Union[int, float]
 _MaybeNumber = Optional[Number]
+_MaybeInt = Optional[int]
 _MaybeText = Optional[str]
+_MaybeOutcome = Optional[Outcome]
 
 
 class Pause(NamedTuple):
@@ -29,7 +46,7 @@ _MaybePauses = Optional[tuple[Pause, ...]]
 
 
 class JobRun(Struct, frozen=True, gc=False, array_like=True):
-    """One stay of a job in a slot, file transfer included. Times are Unix times; what is unknown is None.
+    """A job's time in one slot, file transfer included. Times are Unix times; what is unknown is None.
 
     Its GPU-seconds are: allocated, `gpus * seconds`; used, `average * measured`; idle, `gpus * measured`
     less used; and unmeasured, the rest.
@@ -39,24 +56,31 @@ class JobRun(Struct, frozen=True, gc=False, array_like=True):
     job_id: str
     schedd: str  # empty if the ad has no GlobalJobId
     owner: _MaybeText
+    user: _MaybeText  # the owner with a domain
     group: _MaybeText
     project: _MaybeText
     selected: bool  # by the report's constraint and schedd names
     extra: tuple[Any, ...]  # the values of the attributes that the reader was asked for, in that order
-    submitted: _MaybeNumber
+    submitted: _MaybeNumber  # or materialized, if that was later
     first_start: _MaybeNumber  # of the job's first run
+    wait: _MaybeNumber  # the seconds from `submitted` to its start; only the job's first run has them
     number: int  # 1 for the job's first run
     machine: _MaybeText
     startd: _MaybeText  # the machine, or a pilot's name on it, such as glidein_1_2@node1
+    remote_pool: _MaybeText  # the other pool to which the job flocked for this run
     start: Number  # 0 if the ad has no dates
     end: Number
     seconds: Number  # less than end - start only for `no-record`, which may stand for several runs
     by_dates: bool  # its wall time is missing or absurd
-    gpus: Number
-    requested: Number
+    outcome: _MaybeOutcome  # None only where no ad tells of the run's end
+    exit_code: _MaybeInt  # only of a program that ended by itself, as is the signal
+    exit_signal: _MaybeInt
+    committed: Number  # the seconds whose work was kept, by the job's completion or by a checkpoint
+    gpus: Number  # that it was given
+    requested: Number  # the GPUs that it asked for
     devices: tuple[Gpu, ...]  # never empty
     reason: _MaybeText
-    # The rest is believed: a run without a possible average of its own has none of it.
+    # The rest are figures, which a run without a possible average of its own lacks.
     suspended: Number = 0.0  # seconds; they are within `seconds`, and never within `measured`
     average: _MaybeNumber = None  # summed over its GPUs
     measured: Number = 0.0  # seconds
@@ -68,6 +92,8 @@ class JobRun(Struct, frozen=True, gc=False, array_like=True):
     figures_start: _MaybeNumber = None
     after_update: Number = 0.0  # the seconds that it went on after its figures were last computed
     extended: bool = False  # its average held through those, so they are in `measured`
+    timeline: _MaybeText = None  # GPUsTimelineUsage, if the reader was asked for it
+    timeline_checks: tuple[Any, ...] = ()  # the figures in the ad with which the timeline must agree
     stands_for: int = 1  # runs; 0 for the other nodes of a parallel job's run
     pauses: _MaybePauses = ()  # if the reader was asked for them; None if its timeline was set aside
 
@@ -78,15 +104,21 @@ class JobRun(Struct, frozen=True, gc=False, array_like=True):
         devices = tuple(gpu._replace(average=None, sm_average=None, memory=None) for gpu in self.devices)
         return self._replace(devices=devices, reason=reason, **_WITHOUT_FIGURES)
 
-    @property
-    def wait(self) -> float | None:
-        """The seconds from submission to the job's first start. Only the job's first run has them."""
-        if self.number != self.stands_for or not self.submitted or not self.first_start:
+    def steps(self) -> list[Step] | None:
+        """Decodes the run's timeline. None if it has none, or one that disagrees with its figures."""
+        if self.timeline is None:
             return None
-        return max(self.first_start - self.submitted, 0)
+        average, coverage, memory, seconds, updated, listed = self.timeline_checks
+        detail = Detail(self.figures_start, seconds, updated=updated, devices=(Gpu(),) * listed)
+        ad = {ATTRIBUTE: self.timeline, "gpusaverageusage": average, "gpuscoverageusage": coverage}
+        try:
+            timeline = timeline_of({**ad, "gpusmemoryusage": memory, "gpusdetailusage": detail})
+        except BadTimeline:
+            return None
+        return timeline.steps if timeline else None
 
     def place_of(self, gpu: Gpu) -> tuple[str, str] | None:
-        """A host and an id that tell one of its devices from all others, or None if the ad doesn't say."""
+        """A host and an id that tell one of the run's devices from all others; None if the ad doesn't say."""
         if not (self.machine and gpu.id):
             return None
         if self.startd == self.machine or gpu.id.startswith(("GPU-", "MIG-")):
@@ -96,6 +128,21 @@ class JobRun(Struct, frozen=True, gc=False, array_like=True):
 
 
 _WITHOUT_FIGURES = {it.name: it.default for it in structs.fields(JobRun) if not it.required}
+
+
+def part_of_device(gpu: Gpu) -> float:
+    """How much of the GPU or MIG slice that its id names a job holds: 1/N under `-repeat N` or `-divide N`.
+
+    A slice's `share` is that part times the slice's own part of its board.
+    """
+    if not gpu.profile:
+        return gpu.share
+    if not re.match(r"\d[cg]\.", gpu.profile):
+        return 1.0
+    whole_slice = named_gpu(f"{gpu.model or ''} MIG {gpu.profile}").share
+    # A board has seven or four compute units. The model's name decides only if the share fits both.
+    repeats = [whole_slice / gpu.share, *(int(gpu.profile[0]) / units / gpu.share for units in (7, 4))]
+    return 1 / max(round(next((n for n in repeats if abs(n - round(n)) < 0.005 * n), repeats[0])), 1)
 
 
 def schedd_of(global_job_id: str) -> str:

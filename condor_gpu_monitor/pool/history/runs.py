@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import groupby
 
+from condor_gpu_monitor.common.attributes.reading import named_gpu
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.common.sqlite import explained
 from condor_gpu_monitor.pool.history.aside import SetAside
 from condor_gpu_monitor.pool.history.figures import LEFT_OVER, NO_RECORD, less_suspension
-from condor_gpu_monitor.pool.history.job_ad import FINISHED
+from condor_gpu_monitor.pool.history.job_ad import EPOCH, FINISHED
 from condor_gpu_monitor.pool.history.records import Record
-from condor_gpu_monitor.pool.history.run import JobRun
+from condor_gpu_monitor.pool.history.run import JobRun, Outcome
 
 SCRATCH = "the temporary file for sorting (set TMPDIR to a folder with room)"
 # The shadow and the schedd each time a run, in whole seconds and a moment apart.
@@ -63,7 +64,7 @@ def each_run_once(
                 if job not in done:
                     waiting.execute("INSERT INTO records VALUES (?, ?)", (job, pickle.dumps(record)))
             elif done.add(job):
-                if record.suspension or record.nodes > 1:
+                if record.suspension or record.nodes > 1 or record.refused:
                     yield from runs_of_job([record])
                 else:
                     yield run
@@ -85,24 +86,62 @@ def runs_of_job(records: Iterable[Record], unread_until: float = 0) -> Iterator[
     numbers = {record.run.start: record.run.number for record in ranked if record.reconnected}
     best = {numbers.get(record.run.start, record.run.number): record for record in ranked}
     ordered = [_timed_by_schedd(best[number], best.get(number + 1)) for number in sorted(best)]
-    previous: Record | None = None
-    for record in ordered:
-        # The latest ad speaks for the job, so that a constraint such as ExitCode == 0 takes all its runs.
-        latest = ordered[-1].run
+    runs = []
+    for previous, record, following in zip([None, *ordered], ordered, [*ordered[1:], None]):
+        record = _ending_settled(record, previous, following)
         for run in _with_those_before(record, previous, unread_until):
-            if run is not latest:
-                run = run._replace(selected=latest.selected, extra=latest.extra)
-            if record.nodes > 1:
-                yield _on_other_nodes(run, record.nodes - 1)
-            yield run
-        previous = record
+            runs += [_on_other_nodes(run, record.nodes - 1), run] if record.nodes > 1 else [run]
+    is_first = True
+    for run in runs:
+        # The latest ad speaks for the job, so that a constraint such as ExitCode == 0 takes all its runs.
+        latest, wait = ordered[-1].run, None
+        if is_first and run.stands_for:
+            is_first, wait = False, _wait(run, ordered[0].never_started)
+        yield run._replace(selected=latest.selected, extra=latest.extra, wait=wait)
+
+
+def _wait(first: JobRun, after_refusals: bool) -> float | None:
+    """The seconds for which a job waited, if `first` is its first run."""
+    start = first.start if after_refusals else first.first_start if first.number == first.stands_for else None
+    return max(start - first.submitted, 0) if start and first.submitted else None
+
+
+def _ending_settled(record: Record, previous: Record | None, following: Record | None) -> Record:
+    """`record`, with the outcome and the committed time that the job's other ads show."""
+    run = record.run
+    outcome, committed = run.outcome, run.committed
+    if following and (outcome is None or record.ongoing):
+        outcome = _outcome_by_counts(1, following, record) or Outcome.EVICTED
+    if following or not record.finished:
+        # Where runs without an ad came between, checkpoints are taken to have saved the same part of each.
+        before = previous.earlier + previous.run.seconds if previous else 0
+        lasted = run.seconds + max(record.earlier - before, 0)
+        saved = max(record.committed - (previous.committed if previous else 0), 0)
+        committed = min(saved / lasted, 1) * run.seconds if lasted else 0
+    return record.with_run(outcome=outcome, committed=committed)
+
+
+def _outcome_by_counts(count: int, record: Record, previous: Record | None) -> Outcome | None:
+    """How the `count` runs before `record`'s ended, by the job's counts of exits and holds; None if mixed."""
+    own = record.run
+    exits = record.exits - (previous.exits if previous else 0)
+    exits -= own.exit_code is not None or own.exit_signal is not None
+    # An epoch ad is written before its own run's hold is counted.
+    holds = record.holds - (own.outcome is Outcome.HELD and record.source != EPOCH)
+    if previous:
+        holds -= previous.holds + (previous.run.outcome is Outcome.HELD and previous.source == EPOCH)
+    if exits > 0:
+        return Outcome.FAILED if exits >= count else None
+    if holds > 0:
+        return Outcome.HELD if holds >= count else None
+    return Outcome.EVICTED
 
 
 def _with_those_before(record: Record, previous: Record | None, unread_until: float) -> Iterator[JobRun]:
     run = record.run
     if previous and _repeats(run, previous.run):
         run = run.without_figures(LEFT_OVER)
-    missing = _missing_before(record, previous, unread_until)
+    missing = None if record.never_started else _missing_before(record, previous, unread_until)
     if missing and run.figures_start is None and run.average is not None:
         # The stock monitor's average stands for all of RemoteWallClockTime.
         missing = missing._replace(average=run.average, measured=missing.seconds)
@@ -112,7 +151,7 @@ def _with_those_before(record: Record, previous: Record | None, unread_until: fl
         run = less_suspension(run, suspension)
     if missing:
         yield less_suspension(missing, suspension - run.suspended) if suspension > run.suspended else missing
-    if run.seconds > 0:
+    if run.seconds > 0 and not record.refused:
         yield run
 
 
@@ -172,6 +211,23 @@ def _missing_before(record: Record, previous: Record | None, unread_until: float
     end = start + seconds if is_first else max(run.start, start + seconds)
     if start + seconds <= unread_until:
         end = min(end, unread_until)
-    return _on_unknown_gpus(run, NO_RECORD)._replace(
-        stands_for=count, number=run.number - 1, start=start, end=end, seconds=seconds
+    missing = _on_unknown_gpus(run, NO_RECORD)
+    models = set(filter(None, record.earlier_models[:count]))
+    if len(models) == 1 and (kind := named_gpu(*models)).model:
+        own = run.devices[0]
+        kind = missing.devices[0] if (kind.model, kind.profile) == (own.model, own.profile) else kind
+        missing = missing._replace(devices=(kind,) * len(run.devices))
+    saved = record.committed - (previous.committed if previous else 0)
+    # The CommittedTime in an epoch ad lacks the part that its own run's end commits.
+    saved -= 0 if record.finished and record.source == EPOCH else run.committed
+    return missing._replace(
+        stands_for=count,
+        number=run.number - 1,
+        start=start,
+        end=end,
+        seconds=seconds,
+        outcome=_outcome_by_counts(count, record, previous),
+        exit_code=None,
+        exit_signal=None,
+        committed=min(saved, seconds) if saved > SLACK_PER_RUN else 0,
     )
