@@ -1,4 +1,4 @@
-"""What a node publishes, judged by HTCondor's own evaluator. A real startd does so in pool/test_leases.py."""
+"""What a node publishes, judged by HTCondor's own evaluator. tests/scenarios has a real startd."""
 
 import itertools
 import time
@@ -11,8 +11,8 @@ from condor_gpu_monitor.common.attributes.text import lines
 from condor_gpu_monitor.leases.copies import Copy, as_bytes
 from condor_gpu_monitor.leases.enforcement.expressions import slot_expressions
 from condor_gpu_monitor.leases.enforcement.placing import place_leases
-from condor_gpu_monitor.leases.enforcement.publisher import Publisher
-from condor_gpu_monitor.leases.enforcement.slots import Device, Node
+from condor_gpu_monitor.leases.enforcement.publisher import LeasePublisher
+from condor_gpu_monitor.leases.enforcement.slots import SlotGpu, StartdGpus
 from condor_gpu_monitor.leases.enforcement.source import LeaseSource
 from condor_gpu_monitor.leases.holder import holder
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, any_gpus
@@ -30,8 +30,8 @@ def lease(owner, count, number=1, model=None, start=-1000, end=9000, **fields):
 def node(models, slots=None):
     """One partitionable slot, unless `slots` gives each GPU a static slot's number."""
     numbers = slots or [1] * len(models)
-    devices = [Device(f"CUDA{n}", None, (model, None), numbers[n]) for n, model in enumerate(models)]
-    return Node("node1", devices, frozenset() if slots else frozenset([1]))
+    devices = [SlotGpu(f"CUDA{n}", None, (model, None), numbers[n]) for n, model in enumerate(models)]
+    return StartdGpus("node1", devices, frozenset() if slots else frozenset([1]))
 
 
 def ad(rules, **attributes):
@@ -160,7 +160,42 @@ def test_no_slot_refuses_the_claim_that_it_is_accepting(kind, claimant):
     state |= {"EnteredCurrentState": NOW, "EnteredCurrentActivity": NOW, "ChildGPUsUnderLease": []}
     slot, request = ad(rules, GPUs=1, PartitionableSlot=kind == "partitionable", **state), job("other")
     request["_condor_SECURE_CLAIM_ID"] = True
-    assert (allows(slot, request), allows(slot, job("other"))) == (True, kind != "static")
+    takes_job = kind == "partitionable" or (kind, claimant) == ("dynamic", "other")
+    assert (allows(slot, request), allows(slot, job("other"))) == (True, takes_job)
+
+
+@pytest.mark.parametrize(("shadows", "starts", "allowed"), [(1, None, False), (3, 2, False), (2, 0, True)])
+def test_a_static_slot_with_a_stale_match_refuses_a_job_only_once(shadows, starts, allowed):
+    state = {"State": "Claimed", "Activity": "Idle", "RemoteUser": "other@ap1"}
+    state |= {"EnteredCurrentState": NOW, "EnteredCurrentActivity": NOW}
+    slot = ad(rules_of(node([T4], slots=[1]), [lease("ana", 1)]), GPUs=1, **state)
+    assert allows(slot, ad({}, User="other@ap1", NumShadowStarts=shadows, NumJobStarts=starts)) is allowed
+
+
+@pytest.mark.parametrize(
+    ("slots", "gpus", "claimant", "claimed", "start", "closes"),
+    [
+        (None, 1, "other", -2000, -1000, True),
+        (None, 1, "other", -2000, 600, False),
+        (None, 0, "other", -2000, -1000, False),
+        (None, 1, "other", -500, -1000, False),
+        ([1], 1, "other", -500, -1000, True),
+        ([1], 1, "ana", -500, -1000, False),
+    ],
+)
+def test_which_claims_end_with_their_job(slots, gpus, claimant, claimed, start, closes):
+    rules = rules_of(node([T4], slots), [lease("ana", 1, start=start)])
+    slot = ad(rules, GPUs=gpus, EnteredCurrentState=NOW + claimed, RemoteUser=f"{claimant}@ap1")
+    assert slot.eval("GPUsLeaseClosesClaim") is closes
+
+
+@pytest.mark.parametrize(("free", "kept"), [(2, 0), (3, 2)])
+def test_without_the_rollup_the_holders_claims_count_until_a_gpu_comes_free(free, kept):
+    machine = node([T4] * 4)._replace(has_rollup=False)
+    machine.devices[:2] = [it._replace(users=(holder("ana", None),)) for it in machine.devices[:2]]
+    assert (
+        ad(rules_of(machine, [lease("ana", 2)]), GPUs=free, PartitionableSlot=True).eval("GPUsKept") == kept
+    )
 
 
 def test_a_count_of_static_slots_follows_its_holder():
@@ -226,7 +261,7 @@ def published(tmp_path):
         source = LeaseSource(
             str(tmp_path / "leases"), str(tmp_path / "state/saved"), "node1.example.org", NOW
         )
-        Publisher(source, lambda: node([T4] * 4), output := Output(), False).look(NOW)
+        LeasePublisher(source, lambda: node([T4] * 4), output := Output(), lambda: False).look(NOW)
         problem = classad2.ExprTree('GPUsLeasesProblem ?: ""').eval(output[""])
         return [it["Lease"] for it in output["Slot1"].eval("GPUsLeases")], problem
 

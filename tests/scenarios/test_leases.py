@@ -108,12 +108,12 @@ class Site:
 
 
 @contextmanager
-def started(kind):
+def started(kind, config=""):
     def prepare(pool):
         pool.run("condor_gpu_monitor", "configure", "--with", "leases")
 
     second = [T4, T4, T4, sliced(A100, 3, 2, 2)]
-    with Pool(kind, [T4] * 8, CONFIG, second=second, prepare=prepare, monitor=False) as pool:
+    with Pool(kind, [T4] * 8, CONFIG + config, second=second, prepare=prepare, monitor=False) as pool:
 
         def is_ready(machine):
             return all({"GPUsStatus", "GPUsKept"} <= ad.keys() for ad in pool.slots(True, machine))
@@ -138,7 +138,8 @@ def test_no_claim_is_refused_while_the_startd_accepts_it():
         two_groups = {"+AccountingGroup": '"physics.user2"', "+AcctGroup": '"chemistry"'}
         site.settles_at({site.queue("user2", 1, **two_groups): 1})
 
-        # The collector has not heard of this lease, so the negotiator still gives the slot away.
+        # A job runs there, so the collector is not told of this lease, and the slot is still matched.
+        site.settles_at({**site.running(), site.queue("user2", 1, "node2", "SlotID == 3"): 1})
         static = next(ad for ad in site.pool.slots(True, "node2") if ad["SlotID"] == 1)
         site.lease("node2", "--gpus", static["AssignedGPUs"])
         cluster = site.queue("user2", 1, "node2", "SlotID == 1")
@@ -148,6 +149,17 @@ def test_no_claim_is_refused_while_the_startd_accepts_it():
         )
         site.two_rounds()
         assert cluster not in site.running() and "Job executing" not in site.pool.events(f"{cluster}.0")
+
+
+def test_without_the_rollup_of_dynamic_slots_the_holders_jobs_still_fill_the_lease():
+    with started("25-nested", "ADVERTISE_PSLOT_ROLLUP_INFORMATION = false") as site:
+        site.lease("node1", "--count", "2")
+        own = site.queue("user1", 2)
+        wait_for(lambda: site.running() == {own: 2}, site.pool._logs, every=0.5)
+        others = site.queue("user2", 10)
+        site.settles_at({own: 2, others: 6})
+        site.remove(own)
+        site.settles_at({others: 6})
 
 
 def test_a_lease_that_begins_takes_reused_claims_as_their_jobs_end_and_evicts_none(site):
@@ -170,9 +182,18 @@ def test_a_lease_that_begins_takes_reused_claims_as_their_jobs_end_and_evicts_no
         site.two_rounds()
         assert site.claimed_gpus() <= 6
     assert site.running()[staying] == 2
+    # Each job that a claim refused would count as a run.
+    assert "was REFUSED" not in site.pool.log("ShadowLog")
+    assert not site.pool.ads("condor_q", "-allusers", "-constraint", "JobStatus == 1 && JobRunCount > 0")
     assert "evicted" not in site.pool.events(f"{staying}.0")
     assert "PREEMPT is TRUE" not in site.pool.log("StartLog") + site.pool.log("StartLog.node2")
     site.clear()
+
+
+def test_a_claim_made_under_a_lease_is_reused_for_as_long_as_the_site_allows(site):
+    short = site.queue("user1", 3, seconds=2, gpus=8)
+    ads = [site.pool.history(f"{short}.{number}") for number in range(3)]
+    assert len({ad["LastPublicClaimId"] for ad in ads}) == 1
 
 
 def test_others_get_all_but_the_leased_gpus_and_the_holder_gets_those(site):

@@ -30,6 +30,11 @@ def check_leases(startd: NodeConfig, ads: Sequence[dict[str, Any]], now: float) 
             "run condor_reconfig; if a later file or a slot type sets START, add && $(GPU_LEASES_ALLOW) to it"
         )
         yield fail("leases", "leases-not-enforced", f"the START of {', '.join(lax)} ignores leases", fix)
+    elif (worklife := startd.get("CLAIM_WORKLIFE")) and "GPUsLeaseClosesClaim" not in worklife:
+        message = "CLAIM_WORKLIFE ignores leases, so older claims refuse jobs, which raises their JobRunCount"
+        fix = "run `condor_gpu_monitor configure`, set CLAIM_WORKLIFE only in a file that is read before ours"
+        yield fail("leases", "leases-not-enforced", message, f"{fix}, and run condor_reconfig")
+        return
     state = slots[0]
     if now - (state.get("gpusleasesupdated") or 0) > SILENT_AFTER:
         message = f"the startd has had no recent word of the leases in {path}"

@@ -9,10 +9,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from string import ascii_letters
+from typing import Literal
 
 from condor_gpu_monitor.common.attributes.text import literal, quoted
-from condor_gpu_monitor.leases.enforcement.placing import Place
-from condor_gpu_monitor.leases.enforcement.slots import Node
+from condor_gpu_monitor.leases.enforcement.placing import Placement
+from condor_gpu_monitor.leases.enforcement.slots import StartdGpus
 from condor_gpu_monitor.leases.holder import Holder
 from condor_gpu_monitor.leases.lease import Lease
 
@@ -24,17 +25,40 @@ _IS_FRESH_CLAIM = (
 )
 # Some accept any claim of a static slot, so it must refuse the job. Only the claim's request has this.
 _IS_CLAIM_REQUEST = "TARGET._condor_SECURE_CLAIM_ID =?= true"
+# A refusal counts as a run of the job. So a static slot with a stale match refuses a job only once.
+_WAS_REFUSED = "TARGET.User =?= MY.RemoteUser && TARGET.NumShadowStarts - (TARGET.NumJobStarts ?: 0) > 1"
+_NO_LEASES = {
+    "GPUsLeases": "{}",
+    "GPUsLeaseRefuses": "false",
+    "GPUsLeaseClosesClaim": "false",
+    "GPUsKept": "0",
+    "GPUsUnderLease": '""',
+}
 
 
 def slot_expressions(
-    node: Node, slot: int, places: Sequence[Place], since: Mapping[int, int]
+    node: StartdGpus, slot: int, places: Sequence[Placement], since: Mapping[int, int]
 ) -> dict[str, str]:
-    """By attribute. `since` has, by lease, the time from which new claims of this slot have heeded it."""
+    """Return the slot's expressions by attribute.
+
+    `since` has, by lease, the time from which new claims of this slot have heeded it.
+    """
     rules = _Rules(node, slot, [place for place in places if place.device.slot == slot])
     if not rules.leases:
-        return {"GPUsLeases": "{}", "GPUsLeaseRefuses": "false", "GPUsKept": "0", "GPUsUnderLease": '""'}
-    refuses, kept = rules.counted(since) if slot in node.partitionable else rules.whole()
-    spared = _IS_FRESH_CLAIM if slot in node.partitionable else f"{_IS_FRESH_CLAIM} && {_IS_CLAIM_REQUEST}"
+        return _NO_LEASES
+    # A schedd reuses a claim by its copy of the slot's ad, which lacks the leases added since.
+    is_old = _any(f"{_is_active(it)} && MY.EnteredCurrentState <= {since[it.id]}" for it in rules.leases)
+    if slot in node.partitionable:
+        refuses, kept = rules.counted(since)
+        closes, spared = f"MY.PartitionableSlot =!= true && MY.GPUs > 0 && {is_old}", _IS_CLAIM_REQUEST
+        spared += " || TARGET.User =?= MY.RemoteUser || MY.PartitionableSlot =?= true"
+    else:
+        refuses, kept = (
+            rules.whole("Job"),
+            f"ifThenElse({rules.is_leased()} && !isString(MY.RemoteUser), MY.GPUs, 0)",
+        )
+        closes = f"{is_old} || {rules.whole('Claim')}"
+        spared = f"{_IS_CLAIM_REQUEST} || ({_WAS_REFUSED}) =?= true"
     listed = [
         {"Lease": it.id, "Owner": it.owner, "Group": it.group, "Reason": it.reason[:100]}
         | {"Start": it.start, "End": it.end, "GPUs": [place.device.id for place in theirs]}
@@ -43,7 +67,8 @@ def slot_expressions(
     return {
         **rules.parts,
         "GPUsLeases": literal(listed),
-        "GPUsLeaseRefuses": f"{_IS_NEW_JOB} && !({spared}) && ({refuses})",
+        "GPUsLeaseRefuses": f"{_IS_NEW_JOB} && !({_IS_FRESH_CLAIM} && ({spared})) && ({refuses})",
+        "GPUsLeaseClosesClaim": closes,
         "GPUsKept": kept,
     }
 
@@ -51,14 +76,14 @@ def slot_expressions(
 class _Rules:
     """`parts` are the attributes to which the results refer. Holders are numbered, and kinds have letters."""
 
-    def __init__(self, node: Node, slot: int, places: Sequence[Place]) -> None:
+    def __init__(self, node: StartdGpus, slot: int, places: Sequence[Placement]) -> None:
         self.parts: dict[str, str] = {}
-        self.leases: dict[Lease, list[Place]] = {}
+        self.leases: dict[Lease, list[Placement]] = {}
         for place in places:
             self.leases.setdefault(place.lease, []).append(place)
         self._devices = [device for device in node.devices if device.slot == slot]
         kinds = list(dict.fromkeys(device.kind for device in self._devices if node.lists_free_gpus))
-        self._is_mixed = len(kinds) > 1
+        self._is_mixed, self._has_rollup = len(kinds) > 1, node.has_rollup
         self._letters = {it.id: ascii_letters[kinds.index(it.kind) if kinds else 0] for it in self._devices}
         holders = sorted({lease.holder for lease in self.leases}, key=lambda it: it.precedence)
         self._holders: dict[int, Holder] = dict(enumerate(holders, 1))
@@ -74,15 +99,20 @@ class _Rules:
     def _leases_of(self, number: int) -> list[Lease]:
         return [lease for lease in self.leases if lease.holder == self._holders[number]]
 
-    def whole(self) -> tuple[str, str]:
-        """A static slot gives all its GPUs to any job, even to one that asks for none."""
-        leased = _any(f"MY.GPUsLeaseOn{number}" for number in self._holders)
-        welcome = _any(f"MY.GPUsLeaseOn{number} && MY.GPUsLeaseJob{number}" for number in self._holders)
-        return f"{leased} && !{welcome}", f"ifThenElse({leased} && !isString(MY.RemoteUser), MY.GPUs, 0)"
+    def is_leased(self) -> str:
+        return _any(f"MY.GPUsLeaseOn{number}" for number in self._holders)
+
+    def whole(self, of: Literal["Job", "Claim"]) -> str:
+        """Whether a static slot is leased, but not to the owner of its job or claim.
+
+        Such a slot gives all its GPUs to any job, even to one that asks for none.
+        """
+        welcome = _any(f"MY.GPUsLeaseOn{number} && MY.GPUsLease{of}{number}" for number in self._holders)
+        return f"{self.is_leased()} && !{welcome}"
 
     def counted(self, since: Mapping[int, int]) -> tuple[str, str]:
         self.parts["GPUsUnderLease"] = self._marks()
-        self._part("Marks", 'join("", MY.ChildGPUsUnderLease)')
+        self._part("Marks", 'join("", MY.ChildGPUsUnderLease)' if self._has_rollup else self._marks_as_read())
         if self._is_mixed:
             self._add_offer()
         refusals, kept = [], []
@@ -105,10 +135,15 @@ class _Rules:
         )
 
     def _claim_refuses(self, since: Mapping[int, int]) -> str:
-        """A claim that is older than a lease ends with its job. No one else may take over a holder's."""
+        """Whether a dynamic slot refuses a job that is not a holder's.
+
+        No other user may take over a holder's claim. An older claim is refused only if the site's
+        CLAIM_WORKLIFE has not closed it, or if the job would preempt.
+        """
         reasons = [
             f"{_is_active(lease)} && !MY.GPUsLeaseJob{number} && "
-            f"(MY.GPUsLeaseClaim{number} || MY.EnteredCurrentState <= {since[lease.id]})"
+            f"(MY.EnteredCurrentState <= {since[lease.id]} || "
+            f"MY.GPUsLeaseClaim{number} && TARGET.User =!= MY.RemoteUser)"
             for number in self._holders
             for lease in self._leases_of(number)
         ]
@@ -122,6 +157,16 @@ class _Rules:
             pattern = "|".join(re.sub(r"[^\w:/-]", ".", name) for name in ids) if self._is_mixed else "[^,]+"
             marks = f'replaceall("({pattern}),", {marks}, "#{letter} ")'
         return f'ifThenElse(MY.GPUs > 0, replaceall("#", {marks}, strcat(",", {holders})), "")'
+
+    def _marks_as_read(self) -> str:
+        """The marks of the claims that the startd last listed. They lapse when a GPU comes free."""
+        marks = ""
+        for device in self._devices:
+            for user in device.users:
+                holders = "".join(f"<{n}>" for n, holder in self._holders.items() if holder.includes(user))
+                marks += f",{holders}{self._letters[device.id]}"
+        free = sum(device.copies - len(device.users) for device in self._devices if not device.offline)
+        return f'ifThenElse(MY.GPUs <= {free}, "{marks}", "")'
 
     def _ids_by_letter(self) -> dict[str, list[str]]:
         letters = dict.fromkeys(self._letters.values())

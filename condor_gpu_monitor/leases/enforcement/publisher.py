@@ -12,8 +12,8 @@ from condor_gpu_monitor.common.attributes.text import Expression, lines
 from condor_gpu_monitor.common.host import proc
 from condor_gpu_monitor.common.model import ProcessId
 from condor_gpu_monitor.leases.enforcement.expressions import slot_expressions
-from condor_gpu_monitor.leases.enforcement.placing import Place, place_leases
-from condor_gpu_monitor.leases.enforcement.slots import Node, SlotReader
+from condor_gpu_monitor.leases.enforcement.placing import Placement, place_leases
+from condor_gpu_monitor.leases.enforcement.slots import SlotReader, StartdGpus
 from condor_gpu_monitor.leases.enforcement.source import LeaseSource, leases_file
 from condor_gpu_monitor.leases.lease import HEARTBEAT, SILENT_AFTER
 from condor_gpu_monitor.node.startd.config import NodeConfig
@@ -21,6 +21,7 @@ from condor_gpu_monitor.node.startd.cron import BASE_TAG, CronOutput
 from condor_gpu_monitor.node.startd.tools import ToolError
 
 LOOK_EVERY = 5
+_STARTER_NAME = "condor_starter"
 # A lease is published this long before it begins, and then begins on the second.
 AHEAD = 3600
 # The startd is asked this often while a count lease may have to follow its holder from slot to slot.
@@ -29,16 +30,20 @@ _FOLLOW_EVERY = 15
 _IS_ENFORCED = Expression('regexp("GPUsLeaseRefuses", unparse(Start)) =?= true')
 
 
-class Publisher:
-    """With `may_update`, a change goes to the collector at once."""
+class LeasePublisher:
+    """Sends the leases' expressions to the startd, and on to the collector at once if `may_update()`."""
 
     def __init__(
-        self, source: LeaseSource, read_node: Callable[[], Node], output: CronOutput, may_update: bool
+        self,
+        source: LeaseSource,
+        read_node: Callable[[], StartdGpus],
+        output: CronOutput,
+        may_update: Callable[[], bool],
     ) -> None:
         self._source, self._read_node, self._output, self._may_update = source, read_node, output, may_update
-        self._node: Node | None = None
+        self._node: StartdGpus | None = None
         self._asked = self._beat = 0.0
-        self._places: list[Place] = []
+        self._places: list[Placement] = []
         self._since: dict[tuple[int, int], int] = {}  # by slot and lease
         self._leases: object = None
         self._sent: dict[str, object] = {}
@@ -49,6 +54,8 @@ class Publisher:
         leases = [lease for lease in copy.leases if lease.start - AHEAD <= now < lease.end]
         is_split = self._node and len({device.slot for device in self._node.devices}) > 1
         wait = _FOLLOW_EVERY if is_split and any(lease.is_count for lease in leases) else SILENT_AFTER
+        if self._node and not self._node.has_rollup:
+            wait = 0
         problem = self._source.problem
         if leases != self._leases or (leases and not 0 <= now - self._asked < wait):
             try:
@@ -64,10 +71,10 @@ class Publisher:
         if changed or state != self._sent.get(BASE_TAG) or not 0 <= now - self._beat < HEARTBEAT:
             self._sent[BASE_TAG], self._beat = state, now
             text = lines({**state, "GPUsLeasesEnforced": _IS_ENFORCED, "GPUsLeasesUpdated": int(now)})
-            self._output.send(BASE_TAG, "size(TARGET.AssignedGPUs) > 0", text, changed and self._may_update)
+            self._output.send(BASE_TAG, "size(TARGET.AssignedGPUs) > 0", text, changed and self._may_update())
         self._output.flush()
 
-    def _send_slots(self, node: Node, now: float) -> bool:
+    def _send_slots(self, node: StartdGpus, now: float) -> bool:
         # The second allows for the ad's way to the startd.
         self._since = {
             key: max(place.lease.start, self._since.get(key, int(now) + 1))
@@ -93,8 +100,13 @@ def publish_leases(config: NodeConfig, startd: ProcessId) -> int:
     saved = os.path.join(config.settings()[0].state_dir, "leases.json")
     source, output = LeaseSource(leases_file(config), saved, node.machine, time.time()), CronOutput()
     output.discard_half_ad()
-    # An update writes in each job's folder where scratch is flat.
-    publisher = Publisher(source, reader.read, output, config.nested_scratch)
+
+    def may_update() -> bool:
+        # An update writes in each job's folder where scratch is flat.
+        children = filter(None, map(proc.stat, proc.children(startd.pid)))
+        return config.nested_scratch or not any(child.name == _STARTER_NAME for child in children)
+
+    publisher = LeasePublisher(source, reader.read, output, may_update)
     while proc.is_alive(startd):
         if node.devices:
             publisher.look(time.time())

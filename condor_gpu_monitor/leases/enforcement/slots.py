@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from condor_gpu_monitor.common.attributes.reading import gpu_ids, named_gpu, nested_ads, text
-from condor_gpu_monitor.common.inputs.models import board_of
+from condor_gpu_monitor.common.attributes.values import gpu_ids, nested_ads, parse_device_name, text
+from condor_gpu_monitor.common.names import board_of
 from condor_gpu_monitor.leases.holder import Holder, holder
 from condor_gpu_monitor.leases.lease import Kind
 from condor_gpu_monitor.node.startd.config import NodeConfig
@@ -15,11 +15,11 @@ from condor_gpu_monitor.node.startd.slots import nested_name, query_ads
 
 _ATTRIBUTES = """
     Machine SlotID SlotType BackfillSlot State AssignedGPUs AvailableGPUs OfflineGPUs GPUs_DeviceName
-    GPUsStatus RemoteUser AccountingGroup
+    GPUsStatus RemoteUser AccountingGroup PslotRollupInformation
 """.split()  # noqa: SIM905
 
 
-class Device(NamedTuple):
+class SlotGpu(NamedTuple):
     id: str
     uuid: str | None
     kind: Kind
@@ -29,13 +29,14 @@ class Device(NamedTuple):
     users: tuple[Holder, ...] = ()  # those who have claimed it
 
 
-class Node(NamedTuple):
-    """Backfill slots are left out: their jobs give way to the holder's."""
+class StartdGpus(NamedTuple):
+    """A startd's GPUs. Backfill slots are left out, since their jobs give way to the holder's."""
 
     machine: str
-    devices: Sequence[Device]
+    devices: Sequence[SlotGpu]
     partitionable: frozenset[int]
     lists_free_gpus: bool = True
+    has_rollup: bool = True  # whether a partitionable slot lists its dynamic slots' attributes
 
 
 class SlotReader:
@@ -43,8 +44,8 @@ class SlotReader:
         self._config, self._startd_pid = config, startd_pid
         self._properties: set[str] = set()
 
-    def read(self) -> Node:
-        """Each GPU's properties are under its id, so a first answer must name those."""
+    def read(self) -> StartdGpus:
+        """Ask the startd for its GPUs, twice if any is new, since their properties are named by their ids."""
         ads = query_ads(self._config, [*_ATTRIBUTES, *self._properties], startd_pid=self._startd_pid)
         wanted = {nested_name(name) for ad in ads for name in gpu_ids(ad["assignedgpus"])}
         if wanted <= self._properties:
@@ -53,7 +54,7 @@ class SlotReader:
         return self.read()
 
 
-def node_of(ads: Sequence[Mapping[str, Any]]) -> Node:
+def node_of(ads: Sequence[Mapping[str, Any]]) -> StartdGpus:
     ads = [ad for ad in ads if ad.get("backfillslot") is not True]
     users: dict[tuple[int, str], list[Holder]] = {}
     for ad in ads:
@@ -68,14 +69,15 @@ def node_of(ads: Sequence[Mapping[str, Any]]) -> Node:
         statuses = {status.get("Id"): status for status in nested_ads(ad.get("gpusstatus"))}
         for name, copies in Counter(gpu_ids(ad["assignedgpus"])).items():
             status, properties = statuses.get(name, {}), ad.get(nested_name(name).lower()) or {}
-            seen = named_gpu(text(properties.get("DeviceName")) or text(ad.get("gpus_devicename")))
+            seen = parse_device_name(text(properties.get("DeviceName")) or text(ad.get("gpus_devicename")))
             kind = board_of(text(status.get("Model")) or seen.model), status.get("Profile") or seen.profile
             offline, claims = name in gpu_ids(ad.get("offlinegpus")), users.get((ad["slotid"], name), ())
-            devices.append(Device(name, status.get("Uuid"), kind, ad["slotid"], copies, offline, (*claims,)))
+            devices.append(SlotGpu(name, status.get("Uuid"), kind, ad["slotid"], copies, offline, (*claims,)))
     partitionable = [ad for ad in wholes if ad.get("slottype") == "Partitionable"]
-    return Node(
+    return StartdGpus(
         str(ads[0].get("machine")) if ads else "",
         devices,
         frozenset(ad["slotid"] for ad in partitionable),
         all("availablegpus" in ad for ad in partitionable),
+        all(ad.get("pslotrollupinformation") is True for ad in partitionable),
     )

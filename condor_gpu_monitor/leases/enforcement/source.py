@@ -42,8 +42,8 @@ class LeaseSource:
             self.problem = str(error)
             return
         if copy:
-            copy.leases = [lease for lease in copy.leases if same_machine(lease.machine, self._machine)]
-            self._keep(copy)
+            ours = [lease for lease in copy.leases if same_machine(lease.machine, self._machine)]
+            self._keep(copy._replace(leases=ours))
         elif self.copy.revision:  # Before the first lease, there is no file.
             self.problem = f"{self._path} is missing or empty"
 

@@ -4,6 +4,7 @@ from condor_gpu_monitor.admin.diagnose.leases import check_leases
 from condor_gpu_monitor.node.startd.config import NodeConfig
 
 NOW = 1_800_000_000
+KNOBS = {"STARTD_CRON_JOBLIST": "GPU_ACCOUNTING GPU_LEASES"}
 ENFORCING = {
     "name": "slot1@node1",
     "machine": "node1",
@@ -30,6 +31,11 @@ ENFORCING = {
     ],
 )
 def test_a_node_that_should_enforce_leases(change, level, cause, words):
-    startd = NodeConfig({"STARTD_CRON_JOBLIST": "GPU_ACCOUNTING GPU_LEASES"})
+    startd = NodeConfig({**KNOBS, "CLAIM_WORKLIFE": "ifThenElse(MY.GPUsLeaseClosesClaim =?= true, 0, 1200)"})
     [finding] = check_leases(startd, [{**ENFORCING, **change}], NOW)
     assert (finding.level, finding.cause) == (level, cause) and words in finding.message
+
+
+def test_a_later_file_that_sets_claim_worklife_is_a_fault():
+    [finding] = check_leases(NodeConfig({**KNOBS, "CLAIM_WORKLIFE": "600"}), [ENFORCING], NOW)
+    assert finding.cause == "leases-not-enforced" and "CLAIM_WORKLIFE" in finding.message
