@@ -1,18 +1,30 @@
-"""The one list of the job attributes that runs are derived from, each with its type and range."""
+"""The job attributes from which runs are derived, each with its type and range."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Annotated, Any, Optional
 
-from msgspec import field
+from msgspec import Meta, field, inspect
 
-from condor_gpu_monitor.common.attributes.reading import Amount, Date, Figures, Flag, MaybeAmount, Text
+from condor_gpu_monitor.common.attributes import declared
+from condor_gpu_monitor.common.attributes.reading import (
+    Amount,
+    Date,
+    Figures,
+    Flag,
+    MaybeAmount,
+    Text,
+    number,
+)
+from condor_gpu_monitor.pool.ads.classads import Ad
 
 # Where an ad comes from. Of two ads of one run, the higher is the better.
 QUEUED, EPOCH, FINISHED = range(3)
 # Values of `JobStatus`. A job has a slot while it runs, transfers output or is suspended.
 IDLE, REMOVED, COMPLETED, HELD = 1, 3, 4, 5
 HOLDING_A_SLOT = (2, 6, 7)
+
+_ExitCode = Optional[Annotated[float, Meta(ge=-(2**32), le=2**32)]]  # negative on Windows
 
 
 def _named(name: str, default: Any = None) -> Any:
@@ -35,11 +47,11 @@ class JobAd(Figures, gc=False):
     last_status: MaybeAmount = _named("LastJobStatus")
     universe: MaybeAmount = _named("JobUniverse")
     nodes: Amount = _named("MaxHosts", 1)
-    routed_to: Any = _named("RoutedToJobId")
+    routed_to: Text = _named("RoutedToJobId")
     submitted_as: Text = _named("SubmitterGlobalJobId")
-    ad_type: Any = _named("MyType")
-    epoch_type: Any = _named("EpochAdType", "EPOCH")
-    starter_status: Any = _named("StarterExitStatus")  # only in a startd's history
+    ad_type: Text = _named("MyType")
+    epoch_type: Text = _named("EpochAdType", "EPOCH")
+    starter_status: _ExitCode = _named("StarterExitStatus")  # only in a startd's history
 
     requested: Amount = _named("RequestGpus", 0)
     request_expression: Text = _named("RequestGpus_EXPR")  # if it needs a slot to evaluate
@@ -80,8 +92,8 @@ class JobAd(Figures, gc=False):
     last_hold_code: MaybeAmount = _named("LastHoldReasonCode")
     by_signal: Flag = _named("ExitBySignal")
     exit_signal: MaybeAmount = _named("ExitSignal")
-    exit_code: Any = _named("ExitCode")  # negative on Windows
-    success_code: Any = _named("JobSuccessExitCode", 0)
+    exit_code: _ExitCode = _named("ExitCode")
+    success_code: _ExitCode = _named("JobSuccessExitCode", 0)
 
     def source_and_time(self) -> tuple[int, float]:
         """Where the ad comes from, and about when it was recorded; 0 if it doesn't say."""
@@ -105,10 +117,41 @@ EARLIER_MODEL_ATTRIBUTES = [
     (f"machineattrgpus_devicename{back}", f"machineattrcudadevicename{back}") for back in range(1, 5)
 ]
 
-# In lower case. `GPUsTimelineUsage` is read only on request, since it is as long as all of these together.
-ATTRIBUTES = [
-    *JobAd.__struct_encode_fields__,
-    *MODEL_ATTRIBUTES,
-    *SIZE_ATTRIBUTES,
-    *(name for names in EARLIER_MODEL_ATTRIBUTES for name in names),
-]
+
+def _value_type(field_type: inspect.Type) -> type:
+    first = field_type.types[0] if isinstance(field_type, inspect.UnionType) else field_type
+    return {inspect.StrType: str, inspect.BoolType: bool, inspect.StructType: dict}.get(type(first), float)
+
+
+# All that runs are derived from, by lower-case name, with the type of each: float, str, bool or dict.
+SOURCE_ATTRIBUTES: dict[str, type] = {
+    **{it.encode_name: _value_type(it.type) for it in inspect.type_info(JobAd).fields},  # type: ignore[attr-defined]
+    **dict.fromkeys(MODEL_ATTRIBUTES, str),
+    **dict.fromkeys(SIZE_ATTRIBUTES, float),
+    **{name: str for names in EARLIER_MODEL_ATTRIBUTES for name in names},
+    declared.TIMELINE.key: str,
+}
+# Without the timeline, which is as long as all the others together and is read only on request.
+ATTRIBUTES = [name for name in SOURCE_ATTRIBUTES if name != declared.TIMELINE.key]
+# A damaged figure differs from an absent one, so it is kept as a value that is just as impossible.
+_DAMAGED = {
+    declared.AVERAGE.key: -1,
+    declared.COVERAGE.key: -1,
+    declared.DETAIL.key: "",
+    declared.TIMELINE.key: "",
+}
+
+
+def source_values(ad: Ad) -> Ad:
+    """The ad's `SOURCE_ATTRIBUTES`, each of its declared type. They give the same runs as the whole ad.
+
+    The one exception to the types is a damaged GPUsDetailUsage, which is an empty string.
+    """
+    values = {}
+    for name, value in ad.items():
+        if kind := SOURCE_ATTRIBUTES.get(name):
+            if number(value) is not None if kind is float else type(value) is kind:
+                values[name] = value
+            elif name in _DAMAGED:
+                values[name] = _DAMAGED[name]
+    return values

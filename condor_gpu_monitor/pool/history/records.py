@@ -93,7 +93,7 @@ def read_record(
         return None
 
     job_id = f"{'?' if job.cluster is None else int(job.cluster)}.{int(job.proc)}"
-    global_job_id = job.global_job_id or f"#{job_id}#{job.submitted or ''}"
+    global_job_id = job.global_job_id or f"#{job_id}#{int(job.submitted) or ''}"
     startd = job.host or job.last_host
     startd = startd and startd.split("@", 1)[-1]
     figures = believed(job, ad, gpus, timing)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from condor_gpu_monitor.common.attributes.reading import number
 from condor_gpu_monitor.pool.history.job_ad import (
     COMPLETED,
     EPOCH,
@@ -194,7 +193,7 @@ def outcome_of(ad: JobAd, source: int, timing: Timing) -> tuple[Outcome | None, 
 def _exit(ad: JobAd) -> tuple[Outcome, int | None, int | None]:
     if ad.by_signal:
         return Outcome.FAILED, None, int(ad.exit_signal) if ad.exit_signal else None
-    code = number(ad.exit_code)
+    code = ad.exit_code
     if code is None:
         return Outcome.COMPLETED, None, None
     return Outcome.COMPLETED if code == ad.success_code else Outcome.FAILED, int(code), None
