@@ -45,15 +45,15 @@ name_earlier_install() {
     done
 }
 
+# This keeps the history's settings and the site's own lines. Leases can't be enforced without the program.
 remove_drop_ins() {
-    for file in "$main" "$folder"/99-gpu-monitor-*.conf; do
-        grep -qs '^# Written by condor_gpu_monitor configure' "$file" || [ "$file" = "$main" ] || continue
-        case $file in
-            *-history.conf) echo "Kept $file, without which the schedd would delete old history" ;;
-            *) rm -f "$file" && echo "Removed $file" ;;
-        esac
-    done
-    echo "Next: run condor_reconfig if HTCondor is running, which brings its own GPU monitor back"
+    "$command" configure --config-dir "$folder" --remove --without leases ||
+        echo "Warning: our drop-ins are still in $folder. Delete them, but for the settings of history." >&2
+}
+
+# Without the monitor's drop-in there may still be optional ones, here or in any file that HTCondor reads.
+renew() {
+    if is_configured; then configure; else "$command" configure --config-dir "$folder" --renew; fi
 }
 
 keep_store() {
@@ -71,7 +71,7 @@ END
 
 case $1 in
     install)
-        configure && rm -f "$keeper"
+        configure
         if [ -z "$listed" ] && knob CONDOR_VERSION > /dev/null; then
             echo "Warning: LOCAL_CONFIG_DIR lacks $usual, so HTCondor won't read that file." \
                 "Add the folder, or run: condor_gpu_monitor configure" >&2
@@ -83,20 +83,20 @@ case $1 in
         systemd daemon-reload
         ;;
     upgrade)
-        ! is_configured || configure
+        renew
         systemd daemon-reload
         for unit in $(units); do systemd try-restart "$unit"; done
         ;;
     renew)
-        ! is_configured || configure
+        renew
         ;;
     remove)
         for unit in $(units); do
             systemd stop "$unit"
             ! command -v systemctl > /dev/null || systemctl --quiet disable "$unit"
         done
-        keep_store
         ! is_configured || remove_drop_ins
+        [ -e "$keeper" ] || keep_store
         ;;
 esac
 # A fault has been named above, and must not leave the package manager stuck.

@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from condor_gpu_monitor.admin.configure import drop_ins
-from condor_gpu_monitor.admin.configure.runtime_config import other_lists
+from condor_gpu_monitor.admin.configure import installing
 from condor_gpu_monitor.node.startd.config import NodeConfig
 from tests.support.cache import CHECKOUT
 from tests.support.live import command
@@ -46,22 +45,16 @@ def test_an_access_point_gets_only_what_it_asks_for(tmp_path):
 
 def test_of_several_folders_the_one_with_our_drop_in_is_used(tmp_path, monkeypatch):
     listed = NodeConfig({"LOCAL_CONFIG_DIR": f"{tmp_path}, /site"})
-    monkeypatch.setattr(drop_ins, "read_config", lambda _: listed)
-    assert drop_ins.default_folder() == "/site"
+    monkeypatch.setattr(installing, "read_config", lambda _: listed)
+    assert installing.default_folder() == "/site"
     (tmp_path / MAIN).touch()
-    assert drop_ins.default_folder() == str(tmp_path)
+    assert installing.default_folder() == str(tmp_path)
 
 
 def test_we_configure_nothing_that_runs_in_a_starter():
     ours = command("configure", "--print").stdout.upper()
     assert "GPU_MONITOR" in ours
     assert not [word for word in ("HOOK", "PRECMD", "POSTCMD", "WRAPPER") if word in ours]
-
-
-def test_optional_drop_ins_of_an_earlier_release_are_renewed(tmp_path):
-    (tmp_path / "99-gpu-monitor-idle-hold.conf").write_text("OLD = 1\n")
-    assert "courier" in configure(tmp_path).stdout
-    assert "WANT_HOLD" in (tmp_path / "99-gpu-monitor-idle-hold.conf").read_text()
 
 
 def test_print_changes_nothing(tmp_path):
@@ -97,24 +90,3 @@ def test_it_installs_from_a_git_url_with_its_files(tmp_path):
     assert f"STARTD.GPU_MONITOR = {program}\n" in printed
     assert (tmp_path / "condor_gpu_monitor/config.d" / MAIN).is_file()
     assert (tmp_path / "condor_gpu_monitor/share/gpu_jobs.cpf").is_file()
-
-
-def test_the_quarantine_says_what_it_costs_and_is_renewed_without_a_second_restart(tmp_path):
-    first = configure(tmp_path, "--with", "quarantine")
-    assert (
-        "flat scratch" in first.stdout and "condor_restart" in first.stdout and "not checked" in first.stderr
-    )
-    renewed = configure(tmp_path)
-    assert "quarantine.conf is up to date" in renewed.stdout and "restart" not in renewed.stdout
-
-
-@pytest.mark.parametrize(
-    ("knobs", "named"),
-    [
-        ({"SETTABLE_ATTRS_CONFIG": "", "SCHEDD.SETTABLE_ATTRS_WRITE": "X"}, []),
-        ({"SETTABLE_ATTRS_ADMINISTRATOR": "GPU_MONITOR_OFFLINE, StartJobs"}, ["STARTJOBS"]),
-        ({"SECOND.SETTABLE_ATTRS_WRITE": "*"}, ["*"]),
-    ],
-)
-def test_only_lists_that_a_startd_would_obey_stand_in_the_quarantines_way(knobs, named):
-    assert [words.split()[2] for words in other_lists(NodeConfig(knobs))] == named

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from condor_gpu_monitor.admin.configure import drop_ins
-from condor_gpu_monitor.admin.configure.policy_knobs import policy_complaints
+from condor_gpu_monitor.admin.configure.checks import closed_to_others, policy_complaints
 from condor_gpu_monitor.admin.diagnose.finding import Finding, fail, note, ok
 from condor_gpu_monitor.common.attributes.job import NOT_MEASURED
 from condor_gpu_monitor.common.host import users
@@ -15,7 +15,7 @@ from condor_gpu_monitor.node.startd.config import CRON_JOB, NodeConfig, read_con
 from condor_gpu_monitor.node.startd.slots import Slots
 
 _OURS, _STOCK = f"STARTD_CRON_{CRON_JOB}", "STARTD_CRON_GPUS_MONITOR"
-_WANTED = "GPU_MONITOR|STARTD_CRON_|STARTER_INITIAL_UPDATE_INTERVAL|STARTD_JOB_ATTRS"
+_WANTED = "GPU_MONITOR|STARTD_CRON_|STARTER_INITIAL_UPDATE_INTERVAL|STARTD_JOB_ATTRS|CLAIM_WORKLIFE"
 _CONFIGURE = "run `condor_gpu_monitor configure`, then condor_reconfig"
 
 
@@ -57,8 +57,6 @@ def check_configuration(config: NodeConfig, startd: NodeConfig, slots: Slots | N
         yield fail("config", "no-feature", message, fix)
     elif installed:
         yield from _check_our_job(startd)
-    if config.policy_needs_no_reason:
-        yield note("config", "the idle policy's drop-in is from an earlier release", _CONFIGURE)
     if slots and any(not slot.gpu_ids for slot in slots.slots):
         message = (
             "slots have GPUs but no AssignedGPUs, so no one can tell which GPU a job has (unknown-device)"
@@ -89,7 +87,7 @@ def _check_our_job(startd: NodeConfig) -> Iterator[Finding]:
         subject = name if name == "GPU_MONITOR" or name != displaced else f"GPU_MONITOR, through {name},"
         message = f"{subject} is overridden to {startd.get(name)!r} in {startd.place(name)}"
         yield fail("config", "overridden", message, "remove that line, then run condor_reconfig")
-    closed = drop_ins.closed_to_others(program) if os.path.exists(program) else None
+    closed = closed_to_others(program) if os.path.exists(program) else None
     if displaced:
         return
     if not os.access(program, os.X_OK) or closed:

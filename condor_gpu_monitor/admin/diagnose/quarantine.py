@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from condor_gpu_monitor.admin.configure import runtime_config
 from condor_gpu_monitor.admin.diagnose.finding import Finding, fail, note, ok
 from condor_gpu_monitor.node.monitor.quarantine import SWITCH
 from condor_gpu_monitor.node.monitor.quarantine.offline_list import OfflineList, in_words, why_overridden
 from condor_gpu_monitor.node.monitor.quarantine.signs import stale_limit
-from condor_gpu_monitor.node.startd.config import NodeConfig, read_config
+from condor_gpu_monitor.node.startd.config import NodeConfig
 from condor_gpu_monitor.node.startd.tools import ToolError
 
 _CHECK = "offline"
@@ -22,9 +21,6 @@ def check_quarantine(config: NodeConfig, seconds: float) -> Iterator[Finding]:
         yield fail("config", "bad-knob", complaint, "correct the knob, then run condor_reconfig")
     if cause := why_overridden(config):
         yield fail("config", "overridden", cause, "add that to it, then run condor_reconfig")
-    startd = read_config(runtime_config.KNOBS, "STARTD", config.local_name, config.tool("condor_config_val"))
-    for other in runtime_config.other_lists(startd):
-        yield note("config", f"runtime configuration is on, as the quarantine needs, and also allows {other}")
     try:
         entries = OfflineList(config, seconds=seconds).read()
     except ToolError as error:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import sys
 
-from condor_gpu_monitor.admin.configure import drop_ins, runtime_config
+from condor_gpu_monitor.admin.configure import checks, drop_ins
+from condor_gpu_monitor.admin.configure.drop_ins import MONITOR
+from condor_gpu_monitor.admin.configure.installing import INDEPENDENT, Installation, default_folder
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.node.monitor.quarantine.offline_list import why_overridden
 from condor_gpu_monitor.node.monitor.quarantine.signs import stale_limit
@@ -13,6 +15,10 @@ from condor_gpu_monitor.node.startd.config import read_node_config
 from condor_gpu_monitor.node.startd.tools import ToolError
 
 _QUARANTINE = "quarantine"
+_QUARANTINE_NOTICE = (
+    "Each GPU that goes out or comes back is a reconfig of the startd. "
+    "In a pool run as root this needs the courier, a root process, on nested scratch too."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--print", action="store_true", help="print the configuration and change nothing")
-    action.add_argument("--remove", action="store_true", help="remove all our files")
+    action.add_argument(
+        "--remove", action="store_true", help="remove the monitor and what needs it; history and leases stay"
+    )
+    action.add_argument(
+        "--renew", action="store_true", help="bring the installed drop-ins up to this release, and add none"
+    )
     action.add_argument(
         "--show", metavar="FILE", choices=drop_ins.shipped_names(), help="print a shipped file: %(choices)s"
     )
@@ -44,54 +55,83 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     added, dropped = arguments.with_names + arguments.only_names, arguments.without_names
-    if (arguments.remove or arguments.show) and (added or dropped):
-        raise UserError("--remove and --show go without --with, --only and --without")
+    if (arguments.renew or arguments.show) and (added or dropped):
+        raise UserError("--renew and --show go without --with, --only and --without")
+    if arguments.remove and added:
+        raise UserError("--remove must go without --with and --only")
     if set(added) & set(dropped):
         raise UserError(f"{min(set(added) & set(dropped))} can't be both installed and removed")
+    if _QUARANTINE in arguments.only_names:
+        raise UserError("the quarantine needs the monitor: use --with quarantine")
     if arguments.show:
         print(drop_ins.shipped(arguments.show), end="")
         return 0
 
-    with_monitor = not (arguments.remove or arguments.only_names or (dropped and not added))
-    if _QUARANTINE in arguments.only_names:
-        raise UserError("the quarantine needs the monitor: use --with quarantine")
+    with_monitor = not (
+        arguments.remove or arguments.renew or arguments.only_names or (dropped and not added)
+    )
+    wanted = [MONITOR] * with_monitor + list(dict.fromkeys(added))
+    notices = [drop_ins.courier_notice()] * with_monitor + [_QUARANTINE_NOTICE] * (_QUARANTINE in added)
     if arguments.print:
-        print("\n".join(drop_ins.render(added, with_monitor).values()), end="")
-        if with_monitor:
-            print(drop_ins.courier_notice(), file=sys.stderr)
-        if _QUARANTINE in added:
-            print(runtime_config.NOTICE, runtime_config.UNCHECKED, sep="\n", file=sys.stderr)
+        print("\n".join(map(drop_ins.render, wanted)), end="")
+        print(*(f"{notice}\n" for notice in notices), sep="", end="", file=sys.stderr)
         return 0
 
-    folder = arguments.config_dir or drop_ins.default_folder()
-    present = drop_ins.installed(folder)
-    had_quarantine = drop_ins.installed_name(_QUARANTINE) in present
-    is_new_quarantine = _QUARANTINE in added and not had_quarantine
-    warnings = runtime_config.refuse_to_wake_lists() if is_new_quarantine else []
-    if with_monitor:
-        # After an upgrade, those that are there must match the new monitor.
-        added += [
-            n for n in drop_ins.optional_names() if drop_ins.installed_name(n) in present and n not in dropped
-        ]
-    files = drop_ins.render(added, with_monitor)
-    unwanted = present if arguments.remove else map(drop_ins.installed_name, dropped)
-    changes = [drop_ins.install(folder, name, text) for name, text in files.items()]
-    changes += [drop_ins.remove(folder, name) for name in unwanted]
-    print("\n".join(changes) or f"Nothing of ours is in {folder}")
-    if with_monitor:
-        print(drop_ins.courier_notice())
-        warnings += drop_ins.warnings(arguments.config_dir is None)
-    if _QUARANTINE in arguments.with_names:
-        print(runtime_config.NOTICE)
-    elif had_quarantine and _QUARANTINE not in added:
-        print("Any GPU that is in quarantine returns to matching at the next reconfig.")
-    if _QUARANTINE in added and arguments.config_dir is None:
+    folder = arguments.config_dir or default_folder()
+    installation = Installation(folder)
+    try:
+        notices += _remove(installation, dropped, arguments.remove)
+        for name in wanted:
+            installation.install(name)
+        # After an upgrade, every drop-in that is there must match the new monitor.
+        if with_monitor or (arguments.renew and not installation.is_of_another_program()):
+            installation.renew()
+        else:
+            installation.renew(wanted)
+    finally:
+        print(*(f"{line}\n" for line in installation.report), sep="", end="")
+    if not installation.report:
+        print(f"Nothing to change in {folder}")
+    print(*(f"{notice}\n" for notice in notices), sep="", end="")
+    warnings = checks.warnings(arguments.config_dir is None) if with_monitor else []
+    if (
+        with_monitor
+        and arguments.config_dir is None
+        and (_QUARANTINE in added or installation.places(_QUARANTINE))
+    ):
         warnings += _quarantine_warnings()
-    for warning in warnings:
+    for warning in *warnings, *installation.failures:
         print(f"Warning: {warning}", file=sys.stderr)
-    step = "condor_reconfig" + " and condor_restart -startd -peaceful" * is_new_quarantine
-    print(f"Next: run {step} if HTCondor is running" + ", then condor_gpu_monitor diagnose" * with_monitor)
-    return 0
+    if installation.report:
+        print(
+            "Next: run condor_reconfig if HTCondor is running"
+            + ", then condor_gpu_monitor diagnose" * with_monitor
+        )
+    return int(bool(installation.failures))
+
+
+def _remove(installation: Installation, named: list[str], with_monitor: bool) -> list[str]:
+    """Remove the named drop-ins, and with the monitor all that need it. Returns what to tell the admin."""
+    removed = installation.remove(named)
+    notices = [f"After the reconfig, {INDEPENDENT[name]}." for name in removed if name in INDEPENDENT]
+    if with_monitor:
+        policies = [name for name in drop_ins.optional_names() if name not in INDEPENDENT]
+        gone = installation.remove([MONITOR, *policies])
+        removed += gone
+        if gone:
+            installation.keep_store()
+        if ended := [name for name in policies if name in gone]:
+            notices.append(
+                f"These can't work without the monitor, and end at the reconfig: {', '.join(ended)}"
+            )
+        notices += [
+            f"Kept {path}, without which {loss}. `configure --without {name}` removes it."
+            for name, loss in INDEPENDENT.items()
+            for path in installation.places(name)
+        ]
+    if _QUARANTINE in removed:
+        notices.append("Any GPU that is in quarantine returns to matching at the next reconfig.")
+    return notices
 
 
 def _quarantine_warnings() -> list[str]:
