@@ -1,3 +1,3 @@
 """Per-job GPU accounting for HTCondor."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -55,14 +55,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"condor_gpu_monitor: {message}", file=sys.stderr)
         return 1
     except ModuleNotFoundError as error:
-        if error.name not in ("htcondor2", "classad2"):
-            raise
-        print(
-            "condor_gpu_monitor: this needs HTCondor 23.9 or later, with its Python bindings", file=sys.stderr
-        )
+        print(f"condor_gpu_monitor: {_what_to_install(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _what_to_install(error: ModuleNotFoundError) -> str:
+    missing = error.name or ""
+    if missing in ("htcondor2", "classad2"):
+        return "this needs HTCondor 23.9 or later, with its Python bindings"
+    if missing.startswith("condor_gpu_monitor.") and missing.endswith((".pool", ".leases")):
+        return "this needs the package condor-gpu-monitor-reports, which is not installed here"
+    return f"this needs the library {missing}, which {sys.executable} doesn't have"
 
 
 def _module_of(command: str) -> ModuleType:

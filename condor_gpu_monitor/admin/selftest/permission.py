@@ -7,8 +7,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import psutil
-
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import proc
 from condor_gpu_monitor.common.model import Device
@@ -112,7 +110,7 @@ def _without_quarantine(config: NodeConfig, slots: Slots) -> Slots:
 def _local_names() -> list[str]:
     """Of each startd, but for pilots' and other children of one: those have only what it gave them."""
     names = []
-    for pid in psutil.pids():
+    for pid in proc.pids():
         process = proc.stat(pid)
         if process and process.name == _STARTD:
             words = proc.arguments(pid)

@@ -70,18 +70,18 @@ def is_alive(process: ProcessId) -> bool:
     return found is not None and found.id == process
 
 
+def pids() -> list[int]:
+    """Every process on the host. psutil is compiled, so the node's package can't have it."""
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
 def children(pid: int) -> list[int]:
     """The children of a single-threaded process."""
     listed = read(f"/proc/{pid}/task/{pid}/children")
     if listed is not None:
         return [int(child) for child in listed.split()]
-    # Some kernels lack that file. psutil then reads every process on the host.
-    import psutil  # only here, since it takes 1.3 MiB
-
-    try:
-        return [child.pid for child in psutil.Process(pid).children()]
-    except (psutil.Error, OSError):
-        return []
+    # Some kernels lack that file.
+    return [process.id.pid for process in map(stat, pids()) if process and process.parent == pid]
 
 
 def lineage(process: Stat | None) -> list[Stat]:
