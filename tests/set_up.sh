@@ -55,23 +55,8 @@ if [ -n "$missing" ]; then
     done
 fi
 
-python39() {
-    for candidate in python3.9 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.9*/bin/python "$cache/python39/bin/python"; do
-        "$candidate" -c 'import ensurepip' 2>/dev/null && echo "$candidate" && return
-    done
-    echo "Fetching Python 3.9 into $cache" >&2
-    if command -v micromamba > /dev/null; then
-        micromamba create -q -y -p "$cache/python39" -c conda-forge python=3.9 >&2
-        echo "$cache/python39/bin/python"
-    else
-        "$python" -m venv "$cache/uv-venv" && "$cache/uv-venv/bin/pip" install -q uv >&2
-        UV_PYTHON_INSTALL_DIR=$cache/uv "$cache/uv-venv/bin/uv" python install --no-bin --no-cache 3.9 >&2
-        ls -d "$cache"/uv/cpython-3.9*/bin/python3.9 | head -n 1
-    fi
-}
-
 if [ "$purpose" = packages ]; then
-    make_venv .venv-packages "$(python39)" packages
+    make_venv .venv-packages "$(tests/find_python.sh 3.9)" packages
     exit
 elif [ "$purpose" = demo ]; then
     make_venv .venv "$python"
@@ -80,5 +65,5 @@ fi
 "$python" -m tests.support.images bare &
 images=$!
 make_venv .venv "$python"
-make_venv .venv39 "$(python39)"
+make_venv .venv39 "$(tests/find_python.sh 3.9)"
 wait $images

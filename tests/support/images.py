@@ -15,7 +15,8 @@ from pathlib import Path
 from tests.support.cache import CACHE, CHECKOUT, cached, digest
 
 MIRROR = os.environ.get("DEBIAN_MIRROR", "http://deb.debian.org/debian")
-PACKAGES = "condor python3-venv procps iproute2"
+PACKAGES = "python3-venv procps iproute2 tzdata"
+_SUITES_WITHOUT_CONDOR = ("bookworm",)
 RELEASED = "25f1000"  # the latest release, from which the tests upgrade
 VENV = "/opt/condor_gpu_monitor"
 USERS = {"user1": 2001, "user2": 2002}
@@ -45,7 +46,7 @@ def _run_inside(root, script, before=":"):
 
 def debian(suite):
     def build(root):
-        print(f"Building Debian {suite} with HTCondor in {CACHE}", file=sys.stderr)
+        print(f"Building Debian {suite} in {CACHE}", file=sys.stderr)
         # Older debootstraps have no script for newer suites.
         _run(
             "unshare",
@@ -62,7 +63,13 @@ def debian(suite):
         # An unfinished image is thrown away, so nothing need wait for the disk.
         (root / "etc/dpkg/dpkg.cfg.d/unsafe-io").write_text("force-unsafe-io\n")
         users = "".join(f"useradd -m -u {uid} {name}; " for name, uid in USERS.items())
-        _run_inside(root, f"apt-get install -y --no-install-recommends {PACKAGES}; apt-get clean; {users}")
+        condor = (
+            "useradd -r condor"
+            if suite in _SUITES_WITHOUT_CONDOR
+            else "apt-get install -y --no-install-recommends condor"
+        )
+        install = f"apt-get install -y --no-install-recommends {PACKAGES}"
+        _run_inside(root, f"{install}; {condor}; apt-get clean; {users}")
 
     return cached(f"debian-{suite}", build)
 
