@@ -221,6 +221,43 @@ def test_jobs_that_ran_without_us():
         assert "node1" in faults(pool, never)["node-without-monitor"]
 
 
+@pytest.mark.parametrize("kind", ["23.9", "25-nested"])
+def test_a_running_job_is_judged_by_its_slot(kind):
+    with Pool(kind, [T4] * 2, monitor=False) as pool:
+        before = pool.submit("600:0.5:100")
+        pool.wait_until_running(before)
+        assert "node1" in faults(pool, before)["node-without-monitor"]
+
+        pool.shell("condor_gpu_monitor configure; condor_reconfig")
+        pool.wait_for_monitor()
+        after = pool.submit("600:0.5:700")
+        pool.wait_until_running(after)
+
+        def said():
+            return pool.run("condor_gpu_monitor", "diagnose", after, user="user2", check=False).stdout
+
+        wait_for(lambda: re.search("peak 700 MiB.*No fault found", said(), re.S), said, every=1)
+        pool.run("condor_gpu_monitor", "pause")
+        wait_for(lambda: "paused" in faults(pool, after).get("reason", ""), said, every=1)
+
+
+def test_the_courier_reaches_scratch_that_is_mounted_for_the_starter_alone():
+    """As under LVM_HIDE_MOUNT, but with a tmpfs."""
+
+    def prepare(pool):
+        mount = 'mount -t tmpfs -o mode=755,uid=condor x /var/lib/condor/execute && exec "$0" "$@"'
+        script = f"#!/bin/sh\nexec unshare -m sh -c '{mount}' /usr/sbin/condor_starter \"$@\"\n"
+        pool.write("/opt/condor_starter", script)
+        pool.run("chmod", "755", "/opt/condor_starter")
+
+    with Pool("23.9", [T4], "STARTER = /opt/condor_starter", prepare=prepare) as pool:
+        pool.wait_for_monitor()
+        job = pool.submit("6:0.5:100")
+        pool.wait_until_running(job)
+        assert pool.shell("ls $(condor_config_val EXECUTE)") == ""
+        assert_figures(pool.history(job), "6:0.5:100")
+
+
 def test_a_startd_without_gpus_is_at_fault_only_if_the_bus_has_one():
     with Pool("25-nested", [], "GPU_MONITOR_SYSFS = /sim/sys") as pool:
         assert "nothing to measure" in pool.run("condor_gpu_monitor", "diagnose").stdout

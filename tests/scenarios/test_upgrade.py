@@ -22,9 +22,10 @@ def assert_whole(ad):
 
 
 @pytest.mark.parametrize("kind", ["23.9", "25-nested"])
-def test_jobs_keep_their_figures_and_the_idle_policy_goes_on(kind):
+def test_jobs_keep_their_figures_and_the_site_its_policies(kind):
     def prepare(pool):
-        pool.run("condor_gpu_monitor", "configure", "--with", "idle-mark")
+        options = "--with history --with idle-mark --with leases --with quarantine"
+        pool.shell(f"condor_gpu_monitor configure --print {options} > {pool.config_dir}/99-gpu-monitor.conf")
 
     with Pool(kind, [A100] * 3, "GPU_MONITOR_IDLE_MARK_AFTER = 2", prepare=prepare, released=True) as pool:
         pool.wait_for_monitor()
@@ -33,43 +34,39 @@ def test_jobs_keep_their_figures_and_the_idle_policy_goes_on(kind):
         for job in early, late, idle:
             pool.wait_until_running(job)
         time.sleep(4)
+        address = pool.log(".startd_address").split("\n")[0]
 
-        def await_marked_by(version):
-            query = f'GPUsIdleMarked && GPUsMonitorVersion == "{version}"'
-            query += f" && GPUsDetailUsage.Updated > {time.time()}"
-            address = pool.log(".startd_address").split("\n")[0]
+        def await_marked():
+            query = f"GPUsIdleMarked && GPUsLeasesEnforced && GPUsDetailUsage.Updated > {time.time()}"
             command = "condor_status", "-direct", address, "-constraint", query, "-af", "JobId"
             wait_for(lambda: pool.run(*command).stdout == f"{idle}\n", pool._logs, every=1)
 
+        def starts():
+            return pool.log("GPUMonitorLog").count(", pid ")
+
+        # The new code runs under the released drop-ins.
+        before = starts()
         pool.upgrade()
-        version = pool.run("condor_gpu_monitor", "--version").stdout.split()[1]
-        wait_for(lambda: pool.snapshot()["program_version"] == version, pool._logs)
-        await_marked_by(version)
-        said = pool.run("condor_gpu_monitor", "diagnose", check=False).stdout
-        assert ("[no-courier]" in said, "earlier release" in said) == (kind == "23.9", True), said
+        wait_for(lambda: starts() > before, pool._logs)
+        await_marked()
         pool.write("/sim/early", "")
-        if kind == "23.9":
-            # What the old monitor sent last is in the job's file, until the startd's next update.
-            assert pool.history(early)["GPUsDetailUsage"]["Final"] is False
-        else:
-            assert_whole(pool.history(early))
+        assert_whole(pool.history(early))
 
         pool.run("condor_gpu_monitor", "configure")
         pool.run("condor_reconfig")
         wait_for(lambda: not pool.run("condor_gpu_monitor", "diagnose", check=False).returncode, pool._logs)
-        await_marked_by(version)
+        await_marked()
+        assert pool.shell("condor_config_val -schedd HISTORY_HELPER_MAX_HISTORY") == "2000000000\n"
         pool.write("/sim/late", "")
         assert_whole(pool.history(late))
         assert "internal error" not in pool.log("GPUMonitorLog")
 
 
-def test_the_reconfig_revives_a_monitor_that_restarted_while_pip_was_at_work():
+def test_a_monitor_that_dies_while_pip_is_at_work_comes_back():
     with Pool("25-nested", [A100], released=True) as pool:
         pool.wait_for_monitor()
-        pool.shell(f"rm {images.VENV}/bin/condor_gpu_monitor; kill {pool.monitor_pid()}")
-        wait_for(lambda: "Error running job 'GPU_ACCOUNTING'" in pool.log("StartLog"), pool._logs)
+        dead = pool.monitor_pid()
+        pool.shell(f"rm {images.VENV}/bin/condor_gpu_monitor; kill {dead}")
         pool.upgrade()
-        pool.run("condor_gpu_monitor", "configure")
-        pool.run("condor_reconfig")
-        pool.wait_for_monitor()
+        wait_for(lambda: pool.snapshot()["pid"] != dead, pool._logs)
         assert_figures(pool.history(pool.submit("3:0.5:100")), "3:0.5:100")

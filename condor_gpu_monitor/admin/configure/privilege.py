@@ -1,4 +1,4 @@
-"""The courier runs as root, so whoever could change its code would be root too."""
+"""Checks that only root can change the courier's code, since the courier runs as root."""
 
 from __future__ import annotations
 

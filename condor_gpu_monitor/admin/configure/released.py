@@ -1,7 +1,7 @@
 """What the released drop-ins said, so that an upgrade can tell their lines from a site's own.
 
-Each word is a digest from `sections.fingerprint`. A release adds those of its own drop-ins, and none is
-ever taken out.
+Each word is a digest from `sections.fingerprint`. A release adds those that `drop_ins.fingerprints()`
+gives, and none is ever taken out.
 """
 
 RELEASED = {

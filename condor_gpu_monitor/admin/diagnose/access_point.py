@@ -1,4 +1,4 @@
-"""What the reports need where jobs are submitted: our command, and enough history."""
+"""Checks that an access point has what the reports need: our command, and enough history."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def check_command(path: str = _EVERYONES_PATH) -> Iterator[Finding]:
 
 
 def check_history(knobs: Mapping[str, str], now: float) -> Iterator[Finding]:
-    """`knobs` are the schedd's."""
+    """Findings on how much job history the schedd with these knobs keeps."""
     if not knobs.get("HISTORY"):
         message = "HISTORY is not set, so a job's figures are gone when it leaves the queue"
         yield fail(
@@ -78,7 +78,7 @@ def _check_reach(knobs: Mapping[str, str], now: float) -> Finding:
 
 
 def _number(text: str) -> int | None:
-    """HTCondor reads such a knob as an expression."""
+    """The value of an integer knob, which HTCondor reads as an expression."""
     import classad2
 
     try:

@@ -1,4 +1,4 @@
-"""The configuration on disk, which the startd has after a reconfig, and the way to the job ad."""
+"""Checks the configuration on disk, and that the starter forwards our attributes to the job's ad."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def read_knobs(config: NodeConfig, subsystem: str, seconds: float) -> NodeConfig
 
 
 def _is_ours(program: str) -> bool:
-    """Also an admin's link to us, or a wrapper script."""
+    """Whether `program` is our command, a link to it, or a wrapper script around it."""
     try:
         with open(program, "rb") as file:
             return drop_ins.COMMAND.encode() in file.read(4096)
@@ -57,7 +57,8 @@ def check_configuration(config: NodeConfig, startd: NodeConfig, slots: Slots | N
         yield fail("config", "no-feature", message, fix)
     elif installed:
         yield from _check_our_job(startd)
-    if slots and any(not slot.gpu_ids for slot in slots.slots):
+    # 23.9 blanks a backfill slot's ids at a reconfig, so one slot without them is no sign.
+    if slots and slots.slots and not any(slot.gpu_ids for slot in slots.slots):
         message = (
             "slots have GPUs but no AssignedGPUs, so no one can tell which GPU a job has (unknown-device)"
         )

@@ -1,4 +1,4 @@
-"""The way from the monitor to a job's file: its own hands, the courier, or only the startd's updates."""
+"""Checks how figures reach a job's .update.ad: from the monitor, the courier or only the startd."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NESTED = "set STARTER_NESTED_SCRATCH = true while no job runs"
 
 
 def nested_scratch_is_sound(version: tuple[int, ...]) -> bool:
-    """Earlier releases lack it, or give wrong paths to jobs under SINGULARITY_TARGET_DIR."""
+    """Whether nested scratch works. Earlier releases give wrong paths under SINGULARITY_TARGET_DIR."""
     if version[:2] == (24, 12):
         return version >= (24, 12, 14)
     return version >= (25, 2, 1) or (25, 0, 2) <= version < (25, 1)
@@ -29,11 +29,12 @@ def nested_scratch_is_sound(version: tuple[int, ...]) -> bool:
 def hides_scratch(config: NodeConfig, version: tuple[int, ...]) -> bool:
     """Whether each job's LVM volume is mounted for its starter alone."""
     hide = config.get("LVM_HIDE_MOUNT").lower() or ("auto" if version >= (24, 3) else "false")
-    return config.is_true("STARTD_ENFORCE_DISK_LIMITS") and hide not in ("false", "f", "0")
+    hides = hide == "auto" or config.is_true("LVM_HIDE_MOUNT")
+    return hides and config.is_true("STARTD_ENFORCE_DISK_LIMITS")
 
 
 def check_delivery(config: NodeConfig, snapshot: Snapshot | None, seconds: float) -> Iterator[Finding]:
-    """`snapshot` is that of a running monitor."""
+    """Findings on the way to a job's file. `snapshot` is that of a running monitor."""
     master = read_config(_WANTED, "MASTER", tool=config.tool("condor_config_val"), seconds=seconds)
     return judge_delivery(config, master, snapshot)
 
@@ -52,12 +53,15 @@ def judge_delivery(config: NodeConfig, master: NodeConfig, snapshot: Snapshot | 
             "job ad", "flat scratch, not run as root: the monitor appends to each job's .update.ad itself"
         )
         return
-    if hides_scratch(master, config.version):
-        message = "flat scratch on LVM is mounted for each starter alone, which hides the job's .update.ad"
-        yield fail("job ad", "hidden-scratch", message, f"set LVM_HIDE_MOUNT = false{or_nested}")
     if not config.settings()[0].courier:
-        message = f"flat scratch, and {config.place('GPU_MONITOR_COURIER')} declines the courier: {_WITHOUT}"
-        yield note("job ad", message, f"remove GPU_MONITOR_COURIER = false{or_nested}")
+        declined = f"flat scratch, and {config.place('GPU_MONITOR_COURIER')} declines the courier"
+        fix = f"remove GPU_MONITOR_COURIER = false{or_nested}"
+        # The courier reaches a hidden mount through the starter's working folder. The startd does not.
+        if hides_scratch(master, config.version):
+            message = f"{declined}, and LVM hides each job's folder from the startd: jobs get no figures"
+            yield fail("job ad", "hidden-scratch", message, f"{fix}; or set LVM_HIDE_MOUNT = false")
+        else:
+            yield note("job ad", f"{declined}: {_WITHOUT}", fix)
     elif finding := _courier_fault(master, snapshot):
         yield finding._replace(fix=f"{finding.fix}{or_nested}")
     elif route:
@@ -73,7 +77,7 @@ def _courier_fault(master: NodeConfig, snapshot: Snapshot | None) -> Finding | N
         unsafe = privilege.why_unsafe()
         if unsafe:
             return missing(f"the courier is left out, since {unsafe}", safe_place)
-        return missing("the courier is not configured, as after an upgrade", _CONFIGURE)
+        return missing("the courier is not configured", _CONFIGURE)
     arguments = shlex.split(master.get(f"{COURIER_DAEMON}_ARGS").strip('"'))
     unsafe = privilege.writable_by_others([master.get(COURIER_DAEMON), *arguments[2:3]])
     if unsafe:

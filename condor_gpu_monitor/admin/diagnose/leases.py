@@ -16,7 +16,7 @@ _OLD_EXPORT = 86400
 
 
 def check_leases(startd: NodeConfig, ads: Sequence[dict[str, Any]], now: float) -> Iterator[Finding]:
-    """`ads` are the GPU slots', with `Start` as text."""
+    """Findings on this node's leases. `ads` are its GPU slots' ads, with `Start` as text."""
     path = leases_file(startd)
     slots = [ad for ad in ads if ad.get("slottype") != "Dynamic" and ad.get("backfillslot") is not True]
     if not slots:
@@ -56,7 +56,7 @@ def check_leases(startd: NodeConfig, ads: Sequence[dict[str, Any]], now: float) 
 
 
 def _unenforced(path: str, machine: str, now: float) -> Iterator[Finding]:
-    """A site may keep leases only for its reports."""
+    """A note on leases that this node ignores. It is no fault: a site may keep leases only for reports."""
     try:
         copy = read_copy(path, now)
     except (UserError, OSError):

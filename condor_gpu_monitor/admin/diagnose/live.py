@@ -1,4 +1,4 @@
-"""The running monitor, and what the startd has from it."""
+"""Checks the running monitor, and what the startd has from it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ _PROBLEMS = {
 def check_monitor(
     snapshot: Snapshot | str, log_file: str | None, healthy_here: set[str]
 ) -> Iterator[Finding]:
-    """`snapshot` may be the reason that there is none. `healthy_here` are the devices that we could read."""
+    """Findings on the monitor's snapshot, or on the text that says why there is none.
+
+    `healthy_here` are the ids of the devices that this command could read.
+    """
     log = log_file or system.MONITOR_LOG
     logs = f"read {log}" + " and StartLog" * bool(log_file)
     if isinstance(snapshot, str):

@@ -35,8 +35,8 @@ _LEASE_ATTRIBUTES = """
 """.split()  # noqa: SIM905
 
 
-class _Condor(threading.Thread):
-    """Asks HTCondor, while the drivers are probed."""
+class _CondorQuery(threading.Thread):
+    """Reads HTCondor's configuration and slots, while the drivers are probed."""
 
     def __init__(self, config: NodeConfig) -> None:
         super().__init__(daemon=True)
@@ -68,13 +68,13 @@ class _Condor(threading.Thread):
 
 
 def has_running_monitor(config: NodeConfig) -> bool:
-    """Such as a standalone one, beside HTCondor's tools."""
+    """Whether a monitor runs on this machine, under a startd or standalone."""
     return any(_is_fresh(_read(folder)) for folder in (config.settings()[0].state_dir, STANDALONE_STATE_DIR))
 
 
 def diagnose_node(config: NodeConfig, state_dir: str | None, *, has_startd: bool) -> list[Finding]:
     began = time.monotonic()
-    condor = _Condor(config) if has_startd else None
+    condor = _CondorQuery(config) if has_startd else None
     if condor:
         condor.start()
     settings = config.settings()[0]
@@ -115,8 +115,8 @@ def diagnose_node(config: NodeConfig, state_dir: str | None, *, has_startd: bool
     return attempt(*checks)
 
 
-def _has_gpus(inventory: Inventory, condor: _Condor, sysfs: str) -> bool:
-    """Or may have. A driver's library alone is no sign: sites put one image on all their nodes."""
+def _has_gpus(inventory: Inventory, condor: _CondorQuery, sysfs: str) -> bool:
+    """Whether the machine may have GPUs. A driver's library is no sign: sites use one image everywhere."""
     is_unknown = not inventory.sources or any(source.health == HUNG for source in inventory.sources.values())
     return bool(
         inventory.states or is_unknown or (condor.slots and condor.slots.slots) or has_gpu_on_bus(sysfs)
@@ -124,7 +124,7 @@ def _has_gpus(inventory: Inventory, condor: _Condor, sysfs: str) -> bool:
 
 
 def _check_condor(
-    config: NodeConfig, condor: _Condor, inventory: Inventory, accounting: bool, snapshot: Snapshot | str
+    config: NodeConfig, condor: _CondorQuery, inventory: Inventory, accounting: bool, snapshot: Snapshot | str
 ) -> Iterator[Finding]:
     if condor.slots:
         inventory.learn_properties(condor.slots.properties)
@@ -178,7 +178,7 @@ def _await_snapshot(folder: str, healthy: set[str], until: float) -> Snapshot | 
         time.sleep(0.2)
 
 
-def _models(inventory: Inventory, snapshot: Snapshot | str, condor: _Condor | None) -> dict[str, str]:
+def _models(inventory: Inventory, snapshot: Snapshot | str, condor: _CondorQuery | None) -> dict[str, str]:
     """By board, what the monitor or the startd remembers of a GPU that no longer says what it is."""
     unnamed = [state for state in inventory.states.values() if state.device.id == state.board]
     remembered = [] if isinstance(snapshot, str) else snapshot["devices"]

@@ -1,4 +1,4 @@
-"""The pool's GPU machines, as its collector has them."""
+"""Checks which of the pool's GPU machines run the monitor, by asking the collector."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_NAMES = 5
 
 
 def check_pool(config: NodeConfig, seconds: float) -> list[Finding]:
-    """Another machine's trouble is no fault of this one, so these are notes."""
+    """Findings on the pool's GPU machines. All are notes, since a fault there is not this machine's."""
     query = "-constraint", _HAS_GPUS, "-json", "-attributes", _ATTRIBUTES
     try:
         return list(check_machines(parse_ads(run_tool([config.tool("condor_status"), *query], seconds))))

@@ -1,4 +1,4 @@
-"""A fresh look at the drivers, through a worker of our own."""
+"""Reads the drivers once, through a worker process that is separate from the monitor's."""
 
 from __future__ import annotations
 

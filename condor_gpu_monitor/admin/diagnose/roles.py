@@ -24,7 +24,7 @@ _DAEMONS = {"STARTD": Role.EXECUTE, "SCHEDD": Role.ACCESS_POINT, "COLLECTOR": Ro
 
 
 def roles_of(knobs: Mapping[str, str], local_name: str = "") -> list[Role]:
-    """From the master's knobs. A startd that runs counts, whoever started it."""
+    """The machine's roles, from the master's knobs. A startd that runs counts, whoever started it."""
     daemons = knobs.get("DAEMON_LIST", "").upper().replace(",", " ").split()
     if local_name or os.path.exists(knobs.get("STARTD_ADDRESS_FILE", "")):
         daemons.append("STARTD")

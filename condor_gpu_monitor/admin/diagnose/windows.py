@@ -1,4 +1,4 @@
-"""A Windows machine: its GPUs, its monitor, and the tasks that `autostart` registered."""
+"""Checks a Windows machine: its GPUs, its monitor, and the tasks that `autostart` registered."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ import json
 from contextlib import nullcontext
 
 from condor_gpu_monitor.admin.diagnose.finding import FAIL
+from condor_gpu_monitor.admin.diagnose.job import diagnose_job
 from condor_gpu_monitor.admin.diagnose.machine import diagnose_machine
 from condor_gpu_monitor.admin.selftest.recording import recording
 from condor_gpu_monitor.cli.node.state_dir import add_state_dir_option
@@ -35,11 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif arguments.record is not None:
         raise UserError("--record is for a node's driver: run it on the job's node, without a job id")
     else:
-        # Only here, since the bundle for pilots lacks the libraries that read job ads.
-        from condor_gpu_monitor.admin.diagnose.job import diagnose_job
-
-        options = {"-name": arguments.name, "-pool": arguments.pool}
-        findings = diagnose_job(arguments.job, [word for pair in options.items() if pair[1] for word in pair])
+        findings = diagnose_job(arguments.job, arguments.name, arguments.pool)
     faults = sum(finding.level == FAIL for finding in findings)
     if arguments.json:
         rows = [{**finding._asdict(), "level": finding.level.lower()} for finding in findings]

@@ -9,7 +9,7 @@ COURIER = {
     "GPU_COURIER_ARGS": "\"-I -S '/usr/bin/env' '/run/s' '/e' 'condor'\"",
 }
 LISTED = {"DAEMON_LIST": "MASTER STARTD $(GPU_COURIER_IF_NEEDED)"}
-LVM = {**COURIER, "STARTD_ENFORCE_DISK_LIMITS": "true"}
+LVM = {**COURIER, "STARTD_ENFORCE_DISK_LIMITS": "true", "GPU_MONITOR_COURIER": "false"}
 
 
 def judge(version, knobs, route="courier", problem=None, sources=LISTED):
@@ -26,6 +26,7 @@ def judge(version, knobs, route="courier", problem=None, sources=LISTED):
         ("23.9.6", {}, "courier", ["no-courier"]),
         ("23.9.6", {"STARTER_NESTED_SCRATCH": "true"}, "courier", ["no-courier"]),
         ("25.4.0", {"STARTER_NESTED_SCRATCH": "true"}, "direct", []),
+        ("25.0.3", {**LVM, "GPU_MONITOR_COURIER": "true"}, "courier", []),
         ("24.0.9", LVM, "courier", []),
         ("24.0.9", {**LVM, "LVM_HIDE_MOUNT": "True"}, "courier", ["hidden-scratch"]),
         ("25.0.3", LVM, "courier", ["hidden-scratch"]),
