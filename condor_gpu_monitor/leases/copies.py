@@ -15,13 +15,13 @@ MOST_BYTES = 64 * 1024 * 1024
 _LOCK_TIMEOUT = 5.0
 
 
-class Copy(NamedTuple):
+class LeaseCopy(NamedTuple):
     leases: list[Lease]
     revision: int  # the database's
     exported: int | None = None  # None if it was read from the database itself
 
 
-def as_bytes(copy: Copy) -> bytes:
+def as_bytes(copy: LeaseCopy) -> bytes:
     """Return the copy as JSON, with a line for each lease. Projects, which are for bills, are left out."""
     encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
     head = encode({"format": FORMAT, "revision": copy.revision, "exported": copy.exported})
@@ -52,7 +52,7 @@ def _lease_of(row: Any) -> Lease:
     return Lease(owner, reason, machine, leased, start, end, group, id=number)
 
 
-def read_copy(path: str, now: float) -> Copy | None:
+def read_copy(path: str, now: float) -> LeaseCopy | None:
     """Read the leases that have not ended from a database or an export. None if it is missing or empty."""
     header = read_header(path)
     if not header:
@@ -61,7 +61,7 @@ def read_copy(path: str, now: float) -> Copy | None:
         with reading(path, _LOCK_TIMEOUT) as database:
             # In this order, a change between the two makes the copy look older, and never newer.
             revision = database.revision()
-            return Copy(database.current(now), revision)
+            return LeaseCopy(database.current(now), revision)
     if os.path.getsize(path) > MOST_BYTES:
         raise UserError(f"{path} is damaged: it is larger than {MOST_BYTES >> 20} MiB")
     with open(path, "rb") as file:
@@ -72,6 +72,8 @@ def read_copy(path: str, now: float) -> Copy | None:
             raise ValueError(f"it has format {saved.get('format')}, and this release knows format {FORMAT}")
         fields = [saved.get(name) for name in ("leases", "revision", "exported")]
         rows, revision, exported = _typed(fields, (list, int, _COUNT_OR_NULL))
-        return Copy([checked(lease) for lease in map(_lease_of, rows) if lease.end > now], revision, exported)
+        return LeaseCopy(
+            [checked(lease) for lease in map(_lease_of, rows) if lease.end > now], revision, exported
+        )
     except (TypeError, ValueError, RecursionError, UserError) as error:
         raise UserError(f"{path} is damaged, or is no file of leases: {error}") from None

@@ -5,14 +5,11 @@ A job's history has its owner without a domain, so the rule ignores domains. It 
 
 from __future__ import annotations
 
-import string
 from functools import lru_cache
 from typing import NamedTuple
 
 from condor_gpu_monitor.common.attributes.text import plain, quoted
-
-# ClassAds know the case of no other letters.
-_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+from condor_gpu_monitor.common.names import group_key, owner_key
 
 
 class Holder(NamedTuple):
@@ -26,13 +23,13 @@ class Holder(NamedTuple):
 
     @property
     def groups(self) -> list[str]:
-        """Its group and those above it."""
+        """The group and its parent groups."""
         parts = self.group.split(".") if self.group else []
         return [".".join(parts[:depth]) for depth in range(1, len(parts) + 1) if parts[0] or depth > 1]
 
     @property
     def precedence(self) -> tuple[bool, int, str, str]:
-        """Jobs fill the least first: an owner's lease before a group's, a subgroup's before its group's."""
+        """The order in which jobs fill leases: an owner's, then a subgroup's, then its parent group's."""
         return bool(self.group), -self.group.count("."), self.user, self.group
 
     def includes_job(self) -> str:
@@ -52,7 +49,7 @@ class Holder(NamedTuple):
         return " || ".join([_equals(user, self.user), *in_group])
 
     def _in_group(self, attribute: str, *users: str) -> str:
-        """An AccountingGroup is GROUP.USER, or only one of the two."""
+        """An expression for whether an AccountingGroup (GROUP.USER, or one of the two) is in this group."""
         name = _user_in(attribute)
         forms = [_begins(name, f"{self.group}."), *[_equals(name, self.group)] * ("." not in self.group)]
         return " && ".join([f"({' || '.join(forms)})", *(f"{name} =!= {user}" for user in users)])
@@ -60,7 +57,7 @@ class Holder(NamedTuple):
 
 @lru_cache(maxsize=1 << 14)
 def holder(owner: str | None, group: str | None) -> Holder:
-    return Holder((owner or "").partition("@")[0].translate(_LOWER), (group or "").translate(_LOWER))
+    return Holder(owner_key(owner), group_key(group))
 
 
 def _user_in(attribute: str) -> str:
@@ -68,7 +65,7 @@ def _user_in(attribute: str) -> str:
 
 
 def _equals(expression: str, text: str) -> str:
-    """A name that an ad can't spell is no one's, lest its stand-in be someone else's."""
+    """An expression that compares with the text. It is false for text that an ad can't hold as it is."""
     return f"{expression} =?= {quoted(text)}" if text and plain(text) == text else "false"
 
 

@@ -1,4 +1,4 @@
-"""A lease, and how its machine and GPUs are told apart from others."""
+"""A lease, what makes one valid, and how two versions of one differ."""
 
 from __future__ import annotations
 
@@ -7,14 +7,25 @@ from functools import lru_cache
 from typing import NamedTuple, Optional
 
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.inputs.models import ModelPattern, board_of, words
 from condor_gpu_monitor.common.inputs.times import show_time
+from condor_gpu_monitor.common.names import (
+    ModelPattern,
+    board_of,
+    group_key,
+    machine_key,
+    model_words,
+    owner_key,
+    project_key,
+)
+from condor_gpu_monitor.common.names import gpu_key as gpu_key
+from condor_gpu_monitor.common.names import same_machine as same_machine
 from condor_gpu_monitor.leases.holder import Holder, holder
 
 MAX_NAME = 255
 MAX_REASON = 2000
 MAX_GPUS = 256
 _ANY = "any-"
+host_key = machine_key
 
 # A model and a slice's profile.
 Kind = tuple[Optional[str], Optional[str]]
@@ -37,12 +48,12 @@ class LeasedGpu(NamedTuple):
         return board_of(self.model), self.profile
 
     def is_like(self, device: Kind) -> bool:
-        """Its model may be as someone typed it, unless its machine has said how many it has."""
+        """Whether a device is of this GPU's kind. The model is a typed, short name until `among` is known."""
         return is_like(self.kind, device, bool(self.among))
 
 
 class Lease(NamedTuple):
-    """Times are Unix times. It holds from `start` up to, but not at, `end`."""
+    """GPUs of one machine, reserved from `start` up to, but not at, `end`. Times are Unix times."""
 
     owner: str
     reason: str
@@ -55,6 +66,7 @@ class Lease(NamedTuple):
     released: int | None = None
     id: int = 0
     enforced: int | None = None  # since when its machine is known to enforce leases
+    withdrawn: bool = False  # It was entered in error, so it holds for no time.
 
     @property
     def is_count(self) -> bool:
@@ -62,7 +74,7 @@ class Lease(NamedTuple):
 
     @property
     def counted_from(self) -> int:
-        """From then to its end, any GPU of the same kind on its machine does as well as one that it names."""
+        """The time from which the holder's job on any GPU of that kind and machine fills the lease."""
         if self.is_count:
             return self.start
         return self.end if self.enforced is None else min(max(self.enforced, self.start), self.end)
@@ -73,7 +85,7 @@ class Lease(NamedTuple):
 
     @property
     def model(self) -> str | None:
-        """Of its GPUs, where they are alike."""
+        """The model of its GPUs, or None if they differ."""
         names = {kind_name(gpu.kind) for gpu in self.gpus}
         return names.pop() if len(names) == 1 else None
 
@@ -89,7 +101,7 @@ class Lease(NamedTuple):
 
     def status(self, now: float) -> str:
         if self.released is not None:
-            return "released"
+            return "withdrawn" if self.withdrawn else "released"
         return "upcoming" if now < self.start else "active" if now < self.expires else "expired"
 
     def is_for(self, owner: str | None, group: str | None) -> bool:
@@ -98,7 +110,7 @@ class Lease(NamedTuple):
 
 
 def any_gpus(count: int, like: LeasedGpu) -> tuple[LeasedGpu, ...]:
-    """Those of a count lease."""
+    """The GPUs of a lease of any `count` GPUs of one kind."""
     if not 0 < count <= MAX_GPUS:
         raise UserError(f"a lease has 1 to {MAX_GPUS} GPUs")
     return tuple(like._replace(id=f"{_ANY}{number}") for number in range(1, count + 1))
@@ -111,36 +123,60 @@ def kind_name(kind: Kind) -> str | None:
 
 @lru_cache(maxsize=1024)
 def is_like(leased: Kind, device: Kind, in_full: bool) -> bool:
-    """A kind that isn't known is like any. A model `in_full` is not its variant, as H200 is not H200 NVL."""
+    """Whether the device is of the leased kind. An unknown kind is like any.
+
+    With `in_full`, the leased model is a full name, so H200 is not H200 NVL.
+    """
     if not any(leased) or not any(device):
         return True
-    if in_full and leased[0] and device[0] and words(leased[0])[-1] != words(board_of(device[0]) or "")[-1]:
+    if (
+        in_full
+        and leased[0]
+        and device[0]
+        and model_words(leased[0])[-1] != model_words(board_of(device[0]) or "")[-1]
+    ):
         return False
     pattern = ModelPattern.of(leased[0] or "*", leased[1] or "")
     same_slice = pattern.profile == (device[1] and device[1].lower())
     return same_slice and (not device[0] or pattern.matches(*device))
 
 
-@lru_cache(maxsize=1 << 15)
-def gpu_key(machine: str, gpu_id: str) -> tuple[str, str]:
-    """The same for a machine's short and full names, and for a GPU's short and full UUIDs."""
-    short_id = (
-        gpu_id[:12] if re.fullmatch(r"GPU-[0-9a-f]{8}-[0-9a-f-]{27}", gpu_id, re.IGNORECASE) else gpu_id
-    )
-    return host_key(machine), short_id.lower()
+def is_gpu_id(name: str) -> bool:
+    """Whether the name has the form of an id that condor_gpu_discovery gives."""
+    return bool(re.match(r"(?i)(gpu|mig)-|(gpu|cuda|ocl|hip)[_:]?\d+$|/dev/", name))
 
 
-def host_key(machine: str) -> str:
-    host = machine.lower()
-    return host if host.replace(".", "").isdigit() else host.partition(".")[0]
+def differences(old: Lease, new: Lease) -> dict[str, str]:
+    """A phrase for each field in which the leases differ, by the field's name. Spellings don't count."""
+    ids = [[gpu_key("", gpu.id) for gpu in lease.gpus] for lease in (old, new)]
+    models = old.model, new.model
+    fields = [
+        ("owner", old.owner, new.owner, owner_key(old.owner) == owner_key(new.owner)),
+        ("machine", old.machine, new.machine, same_machine(old.machine, new.machine)),
+        ("GPUs", old.gpus_in_words, new.gpus_in_words, ids[0] == ids[1]),
+        ("model", *models, not new.model or bool(old.model and _is_same_kind(old.gpus[0], new.gpus[0]))),
+        ("start", show_time(old.start), show_time(new.start), old.start == new.start),
+        ("expiry", show_time(old.expires), show_time(new.expires), old.expires == new.expires),
+        ("group", old.group, new.group, group_key(old.group) == group_key(new.group)),
+        ("project", old.project, new.project, project_key(old.project) == project_key(new.project)),
+        ("reason", old.reason, new.reason, old.reason == new.reason),
+    ]
+    return {
+        name: f"the {name} {now or ''!r} in place of {was or ''!r}"
+        for name, was, now, same in fields
+        if not same
+    }
 
 
-def same_machine(one: str, other: str) -> bool:
-    shorter, longer = sorted((f"{one.lower()}.", f"{other.lower()}."), key=len)
-    return longer.startswith(shorter)
+def _is_same_kind(one: LeasedGpu, other: LeasedGpu) -> bool:
+    """Whether the kinds are equal, or one is a typed name for the other's full name from the collector."""
+    if bool(one.among) == bool(other.among):
+        return len({ModelPattern.of(it.kind[0] or "*", it.profile or "").key for it in (one, other)}) == 1
+    return other.is_like(one.kind) if one.among else one.is_like(other.kind)
 
 
 def checked(lease: Lease) -> Lease:
+    """The lease with its GPUs sorted and distinct. Raises UserError if it is not valid."""
     texts = {"owner": lease.owner, "reason": lease.reason, "machine": lease.machine}
     for name, value in texts.items():
         if not value.strip():
@@ -164,7 +200,21 @@ def checked(lease: Lease) -> Lease:
 
 def check_machine(name: str) -> None:
     if not re.fullmatch(r"\w[\w.-]*", name):
-        raise UserError(f"{name!r} is not a machine's name")
+        is_several = re.search(r"[][{,;]", name)
+        hint = (
+            "; this list or range isn't read, so give each machine a row" if is_several else ", such as node1"
+        )
+        raise UserError(f"{name[:MAX_NAME]!r} is not a machine's name{hint}")
+
+
+def check_one_holder(kind: str, name: str, spaces_too: bool = False) -> None:
+    """Refuse a list of owners or groups, which no job's would match. `spaces_too` refuses a person's name."""
+    parts = re.split(r"\s*[,;/&+|\n]\s*|\s+and\s+" + r"|\s+" * spaces_too, name[:MAX_NAME].strip())
+    if len(parts) > 1 and all(re.fullmatch(r"[\w.@<>' -]*(\([^()]*\))?", part) for part in parts):
+        raise UserError(
+            f"the {kind} {name[:MAX_NAME]!r} is not one name, such as user1 or physics; "
+            "give each holder a lease, or lease to their accounting group"
+        )
 
 
 def check_text(name: str, value: str) -> None:

@@ -11,10 +11,10 @@ from typing import Annotated, NamedTuple, Optional
 import msgspec
 
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.host.files import replace_file
+from condor_gpu_monitor.common.host.files import make_folders, replace_file
 from condor_gpu_monitor.common.host.users import user_name
 from condor_gpu_monitor.common.inputs.times import show_duration, show_time
-from condor_gpu_monitor.leases.database import LeaseBook
+from condor_gpu_monitor.leases.database import LeaseDatabase
 from condor_gpu_monitor.leases.lease import MAX_REASON, Lease, check_text
 
 _SUFFIX = ".request"
@@ -23,8 +23,8 @@ _MOST_BYTES = 16 * 1024
 _MOST_OF_A_USER = 50
 
 
-class Request(msgspec.Struct, forbid_unknown_fields=True):
-    """With no `expires`, it is for a release. One that is applied twice changes nothing more."""
+class LeaseRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """A request to renew, or with no `expires` to release. Applying it twice changes nothing more."""
 
     lease: int
     # Python 3.9 can't evaluate `X | None` for msgspec.
@@ -32,14 +32,14 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
     reason: Optional[Annotated[str, msgspec.Meta(max_length=MAX_REASON)]]  # noqa: UP045
 
 
-class Limits(NamedTuple):
-    """Seconds: from now to a renewed lease's end, and from its start to that end."""
+class RenewalLimits(NamedTuple):
+    """The most seconds that a renewed lease's end may be after now, and after its start."""
 
     ahead: float
     length: float
 
 
-class Outcome(NamedTuple):
+class RequestResult(NamedTuple):
     path: str
     user: str
     lease: int | None
@@ -47,12 +47,12 @@ class Outcome(NamedTuple):
     detail: str
 
 
-def folder_beside(book_path: str) -> str:
-    return os.path.join(os.path.dirname(os.path.abspath(book_path)), "lease-requests")
+def folder_beside(database_path: str) -> str:
+    return os.path.join(os.path.dirname(os.path.abspath(database_path)), "lease-requests")
 
 
 def check_holder(lease: Lease, user: str) -> None:
-    """A group's members may use a lease, but only its owner may ask to change it."""
+    """Refuse anyone but the lease's owner. A group's members may use a lease, but not change it."""
     if not lease.is_for(user, None):
         raise UserError(f"lease {lease.id} is for {lease.owner!r}, not for {user}; ask an operator")
 
@@ -64,7 +64,7 @@ def check_unexpired(lease: Lease, asked_at: float) -> None:
         )
 
 
-def file_request(folder: str, request: Request) -> None:
+def file_request(folder: str, request: LeaseRequest) -> None:
     check_text("reason", request.reason or "")
     try:
         path = os.path.join(folder, f"{request.lease}-{os.urandom(8).hex()}{_SUFFIX}")
@@ -77,48 +77,54 @@ def file_request(folder: str, request: Request) -> None:
 
 
 def open_folder(folder: str) -> None:
-    """Makes it if need be."""
+    """Make the folder for requests if it is missing, and refuse one that is not sticky."""
     if not os.path.exists(folder):
-        os.mkdir(folder)
-        os.chmod(folder, 0o1777)
+        make_folders(folder, 0o1777, ignore_umask=True)
     if not os.stat(folder).st_mode & stat.S_ISVTX:
         raise UserError(f"users could remove each other's requests in {folder}: run chmod 1777 on it")
 
 
-def apply_requests(folder: str, book: LeaseBook, limits: Limits, now: int) -> list[Outcome]:
-    """Oldest first. Remove the outcomes' files once the book's changes are saved."""
+def apply_requests(
+    folder: str, database: LeaseDatabase, limits: RenewalLimits, now: int
+) -> list[RequestResult]:
+    """Apply the waiting requests, oldest first. The caller removes their files once the changes are saved."""
     outcomes = []
     for path, uid in _waiting(folder):
         user, number = user_name(uid), None
         try:
             request, filed = _read(path, uid)
             number = request.lease
-            check_holder(lease := book.lease(number), user)
+            check_holder(lease := database.lease(number), user)
         except UserError as error:
-            outcomes.append(Outcome(path, user, number, "refuse", str(error)))
+            outcomes.append(RequestResult(path, user, number, "refuse", str(error)))
             continue
-        theirs = book.acting_for(user)
+        theirs = database.acting_for(user)
         try:
             done = _apply(theirs, lease, request, filed, limits, now)
         except UserError as error:
             done = "refuse", str(error)
             theirs.note_refusal(lease, str(error))
-        outcomes.append(Outcome(path, user, number, *done))
+        outcomes.append(RequestResult(path, user, number, *done))
     return outcomes
 
 
 def _apply(
-    book: LeaseBook, lease: Lease, request: Request, filed: float, limits: Limits, now: int
+    database: LeaseDatabase,
+    lease: Lease,
+    request: LeaseRequest,
+    filed: float,
+    limits: RenewalLimits,
+    now: int,
 ) -> tuple[str, str]:
     if request.expires is None:
-        return "release", f"it ended at {show_time(book.release(lease.id, request.reason).end)}"
+        return "release", f"it ended at {show_time(database.release(lease.id, request.reason).end)}"
     check_unexpired(lease, filed)
     wanted = f"a renewal to {show_time(request.expires)}"
     if request.expires > now + limits.ahead:
         raise UserError(f"{wanted} is more than the site's {show_duration(limits.ahead)} ahead")
     if request.expires > lease.start + limits.length:
         raise UserError(f"{wanted} makes it longer than the site's {show_duration(limits.length)}")
-    return "renew", f"it ends at {show_time(book.renew(lease.id, request.expires, request.reason).end)}"
+    return "renew", f"it ends at {show_time(database.renew(lease.id, request.expires, request.reason).end)}"
 
 
 def _waiting(folder: str) -> Iterator[tuple[str, int]]:
@@ -137,15 +143,15 @@ def _waiting(folder: str) -> Iterator[tuple[str, int]]:
             yield path, uid
 
 
-def _read(path: str, uid: int) -> tuple[Request, float]:
-    """And when it was filed. Only a plain file that no one else could have written speaks for its owner."""
+def _read(path: str, uid: int) -> tuple[LeaseRequest, float]:
+    """The request and the time it was filed. A file that another user could have written is refused."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
             is_plain = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
             if not is_plain or status.st_uid != uid or status.st_mode & 0o022:
                 raise UserError("it is not a plain file that only its owner can write")
-            return msgspec.json.decode(file.read(_MOST_BYTES), type=Request), status.st_ctime
+            return msgspec.json.decode(file.read(_MOST_BYTES), type=LeaseRequest), status.st_ctime
     except OSError as error:
         raise UserError(f"it can't be read: {error.strerror}") from None
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:

@@ -6,9 +6,10 @@ import time
 import pytest
 
 from condor_gpu_monitor.common.host.users import user_name
-from condor_gpu_monitor.leases.copies import read_copy
-from condor_gpu_monitor.leases.requests import Request, file_request
+from condor_gpu_monitor.leases.copies import as_bytes, read_copy
+from condor_gpu_monitor.leases.requests import LeaseRequest, file_request
 from tests.pool.reports.ads import DAY
+from tests.released import transcripts
 
 ME = user_name(os.getuid())
 
@@ -39,7 +40,7 @@ def expiries(command):
 )
 def test_a_renewal_is_applied_within_the_limits_and_logged(command, folder, days, limits, action, detail):
     before, wanted = expiries(command), int(time.time()) + days * DAY
-    file_request(str(folder), Request(1, wanted, "a rebuttal"))
+    file_request(str(folder), LeaseRequest(1, wanted, "a rebuttal"))
     (outcome,) = command("lease", "apply", "--json", *limits).json
     assert (outcome["By"], outcome["Action"]) == (ME, action) and detail in outcome["Detail"]
     assert expiries(command) == [wanted if action == "renew" else before[0], before[1]]
@@ -60,7 +61,7 @@ def test_only_a_plain_file_of_the_holders_releases_a_lease(command, folder):
     assert [it["Action"] for it in command("lease", "apply", "--json").json] == ["refuse"] * 6
     assert len(expiries(command)) == 2 and not os.listdir(folder) and elsewhere.exists()
 
-    file_request(str(folder), Request(1, None, None))
+    file_request(str(folder), LeaseRequest(1, None, None))
     assert "Released lease 1" in command("lease", "apply").out
     assert len(expiries(command)) == 1
 
@@ -94,3 +95,13 @@ def test_an_export_destroys_nothing(command):
 def test_apply_makes_no_database_that_would_pass_for_one_without_leases(command, folder):
     os.unlink("leases.db")
     assert command("lease", "apply", "--json").json == [] and not os.path.exists("leases.db")
+
+
+def test_an_export_of_format_1_from_a_release_opens_whole():
+    path = transcripts.HERE / "inputs/leases.json"
+    copy = read_copy(str(path), transcripts.NOW)
+    assert [(it.owner, it.gpus_in_words) for it in copy.leases] == [
+        ("the vision lab", "CUDA0, CUDA1"),
+        ("user1,user2", "any 2 A100 MIG 1g.10gb"),
+    ]
+    assert as_bytes(copy) == path.read_bytes()

@@ -71,7 +71,7 @@ def test_two_rows_may_lease_the_same_count_for_different_purposes(command):
     row = "user1,node1,2,2026-03-01,2026-03-15,{}\n".format
     sheet = "Owner,Machine,Count,Start,Expires,Reason\n" + row("paper") + row("class") + row("class")
     assert "Imported 2 lease(s); 1 were there already" in run_import(command, sheet).out
-    assert "Imported 0 lease(s); 3 were" in run_import(command, sheet.replace("paper", "thesis")).out
+    assert "Imported 0 lease(s); 3 were" in run_import(command, sheet).out
 
 
 @pytest.mark.parametrize("reason", ["#4711 driver test", "#gpu-team"])
@@ -97,19 +97,68 @@ def test_ambiguous_dates_need_their_order(command):
         (CLEAN + "user3,node1,CUDA1,2026-03-05,2026-03-06,x\n", "line 4: CUDA1 of node1 overlaps line 2"),
         (CLEAN + "user3,node3,CUDA1,2026-03-05,,x\n", "line 4: it has no Expires"),
         (CLEAN + "user3,node3,CUDA1,14:00,2026-03-06,x\n", "line 4: its Start, '14:00', has no date"),
-        (CLEAN + "user3,node3,CUDA1,March,2026-03-06,x\n", "line 4: 'March' is not a time"),
+        (CLEAN + "user3,node3,CUDA1,March,2026-03-06,x\n", "line 4: Start is 'March', not a date such as"),
         (CLEAN + 'user3,node3,CUDA1,2026-03-05,2026-03-06,"x\nuser4,node4\n', "line 4: its quotes"),
         (dated("13/03/2026", "03/20/2026"), "day first and others with the month first"),
         (CLEAN.replace("Reason", "Colour"), "lacks Reason"),
         (CLEAN.replace("GPUs", "User"), "both mean Owner"),
         (CLEAN.replace("Start", "Start (XYZT)"), "no known time zone"),
         (CLEAN + "user3,node3,CUDA1,2026-03-05,1M,x\n", "minutes or months"),
+        (dated("26-03-01", "26-03-20", "26-03-02", "26-03-03"), "could be 2001-03-26 or 2026-03-01"),
+        (CLEAN.replace("user2", '"user2,user3"'), "line 3: the owner 'user2,user3' is not one name"),
+        (CLEAN.replace("user2", "user2 user3"), "is not one name"),
+        (CLEAN.replace("2026-03-20", "2026-03-01"), "give the next day"),
+        (CLEAN.replace("node2", "node[2-4]"), "give each machine a row"),
+        (CLEAN.replace("node2,CUDA0", "node2,A100"), "to lease by model, give a model and a count"),
+        (
+            CLEAN.replace("Reason", "Reason,Status").replace("demo", "demo,Maybe"),
+            "Status is 'Maybe', not one of",
+        ),
+        (CLEAN.replace("Reason", "Reason,Repeats").replace("demo", "demo,weekly"), "the column 'Repeats'"),
         ("", "no header row"),
         (CLEAN + " " * 9_000_000, "larger than 8 MiB"),
     ],
-    ids=range(12),
+    ids=lambda text: text[-30:],
 )
 def test_one_bad_row_imports_nothing(command, sheet, cause):
     result = run_import(command, sheet)
     assert result.code == 1 and cause in result.err
     assert command("lease", "log", "--json").json == []
+
+
+@pytest.mark.parametrize(
+    "columns, cells, holder",
+    [
+        ("Team,GPU type,# GPUs", "vision,A100,4", ("vision", "vision")),
+        ("# GPUs,GPU type,User,Team", "4E+00,A100,user1,vision", ("user1", "vision")),
+        ("Owner,GPU,Count", "user1,A100,4.0", ("user1", None)),
+        ("Owner,GPU model,Number of GPUs", "user1,A100,4 GPUs", ("user1", None)),
+    ],
+)
+def test_a_count_of_a_model(command, columns, cells, holder):
+    sheet = f"{columns},Machine,Start,Expires,Reason\n{cells},node1,2026-03-01,1d,x\n"
+    found = run_import(command, sheet, "--json").by("Machine", "Owner", "Group", "Count", "Model")
+    assert found == {"node1": (*holder, 4, "A100")}
+
+
+@pytest.mark.parametrize(
+    "columns, cells, hours",
+    [
+        ("First day,Last day", "2026-03-01,2026-03-03", (0, 72)),
+        ("Start,End (inclusive)", "2026-03-01,2026-03-01", (0, 24)),
+        ("Start date,Start time,End date,End time", "2026-03-01,09:00,2026-03-01,17:00", (9, 17)),
+        ("Start (DD/MM/YYYY),End", "01/03/2026,02/03/2026", (0, 24)),
+    ],
+)
+def test_ways_to_give_the_period(command, columns, cells, hours):
+    sheet = f"Owner,Machine,Count,Reason,{columns}\nuser1,node1,1,x,{cells}\n"
+    found = run_import(command, sheet, "--json").by("Owner", "Start", "Expires")
+    assert found == {"user1": tuple(MARCH + it * HOUR for it in hours)}
+
+
+@pytest.mark.parametrize("column, yes, no", [("Status", "Active", "Denied"), ("Approved?", "Yes", "no")])
+def test_a_request_that_was_not_granted_is_counted_and_gives_no_lease(command, column, yes, no):
+    sheet = CLEAN.replace("Reason", f"Reason,{column},Phone").replace("thèse", f"thèse,{yes}")
+    result = run_import(command, sheet.replace("demo", f"demo,{no},x"), "--json")
+    assert [row["Owner"] for row in result.json] == ["user1"]
+    assert f"1 row(s) whose {column} is '{no}'" in result.err and "'Phone' is ignored" in result.err

@@ -8,7 +8,7 @@ import htcondor2  # noqa: F401  It registers HTCondor's own ClassAd functions.
 import pytest
 
 from condor_gpu_monitor.common.attributes.text import lines
-from condor_gpu_monitor.leases.copies import Copy, as_bytes
+from condor_gpu_monitor.leases.copies import LeaseCopy, as_bytes
 from condor_gpu_monitor.leases.enforcement.expressions import slot_expressions
 from condor_gpu_monitor.leases.enforcement.placing import place_leases
 from condor_gpu_monitor.leases.enforcement.publisher import LeasePublisher
@@ -261,14 +261,14 @@ def published(tmp_path):
         source = LeaseSource(
             str(tmp_path / "leases"), str(tmp_path / "state/saved"), "node1.example.org", NOW
         )
-        LeasePublisher(source, lambda: node([T4] * 4), output := Output(), lambda: False).look(NOW)
+        LeasePublisher(source, lambda: node([T4] * 4), output := Output(), lambda: False).refresh(NOW)
         problem = classad2.ExprTree('GPUsLeasesProblem ?: ""').eval(output[""])
         return [it["Lease"] for it in output["Slot1"].eval("GPUsLeases")], problem
 
     return look
 
 
-GOOD = as_bytes(Copy([lease("ana", 1), lease("ben", 1, 2)._replace(machine="node2")], 2, NOW))
+GOOD = as_bytes(LeaseCopy([lease("ana", 1), lease("ben", 1, 2)._replace(machine="node2")], 2, NOW))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`lease add`, `renew`, `release`, `list`, `log`, `import`, `check`, `export` and `apply`."""
+"""The `lease` command: its options, and every action but `export` and `apply`."""
 
 from __future__ import annotations
 
@@ -7,20 +7,24 @@ import os
 import time
 from contextlib import AbstractContextManager, suppress
 from itertools import groupby
+from typing import Any
 
 from condor_gpu_monitor.cli.leases import lease_cron
 from condor_gpu_monitor.cli.leases.lease_gpus import GpuFinder
 from condor_gpu_monitor.cli.pool import report_options as options
 from condor_gpu_monitor.cli.pool.report_output import print_json, warn
+from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import users
+from condor_gpu_monitor.common.inputs.cells import DATE_ORDERS
 from condor_gpu_monitor.common.inputs.times import parse_second, show_time
+from condor_gpu_monitor.common.names import owner_key, same_machine
 from condor_gpu_monitor.common.tables.columns import Column, Table
 from condor_gpu_monitor.common.tables.text import printable
 from condor_gpu_monitor.common.tables.writers import write_table
-from condor_gpu_monitor.leases.database import LeaseBook, changing, is_operator, reading
+from condor_gpu_monitor.leases.database import LeaseDatabase, changing, is_operator, reading
 from condor_gpu_monitor.leases.importing import import_leases, read_leases, split_ids
 from condor_gpu_monitor.leases.lease import Lease, checked
-from condor_gpu_monitor.leases.requests import Request, check_holder, check_unexpired, file_request
+from condor_gpu_monitor.leases.requests import LeaseRequest, check_holder, check_unexpired, file_request
 from condor_gpu_monitor.pool.reports.leases.check import check_leases
 from condor_gpu_monitor.pool.reports.leases.enforcement import GRACE
 from condor_gpu_monitor.pool.reports.leases.gather import present_lease_use
@@ -70,22 +74,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     renew = options.add_action(actions, "renew", "put off a lease's expiry", _renew, _end_options, *writes)
     release = options.add_action(actions, "release", "end a lease now", _release, *writes)
-    for change in renew, release:
+    summary = "void a lease that was entered in error, so that it is never billed or enforced"
+    withdraw = options.add_action(actions, "withdraw", summary, _withdraw, *writes)
+    summary = "change what a lease says, for its whole time"
+    correct = options.add_action(actions, "correct", summary, _correct, options.pool_options, *writes)
+    which = correct.add_mutually_exclusive_group()
+    which.add_argument("--gpus", nargs="+", action="extend", metavar="ID", help="ids, indexes or `all`")
+    which.add_argument("--count", type=int, metavar="N", help="any N of the machine's GPUs")
+    for name in "machine", "model", "owner", "group", "project":
+        correct.add_argument(f"--{name}", help=f"the right {name}")
+    correct.add_argument("--start", metavar="TIME", help="the right start")
+    correct.add_argument("--expires", metavar="TIME", help="the right expiry")
+    correct.add_argument("--new-reason", metavar="TEXT", help="the right reason for the lease")
+    for change in renew, release, withdraw, correct:
         change.add_argument("id", type=int, metavar="LEASE")
         change.add_argument("--reason", help="for the log")
 
     listing = options.add_action(actions, "list", "list the leases that haven't ended", _list, *lists)
-    listing.add_argument("--all", "-all", action="store_true", help="the expired and released ones too")
+    listing.add_argument(
+        "--all", "-all", action="store_true", help="the expired, released and withdrawn ones too"
+    )
 
     log = options.add_action(actions, "log", "list every change, of all leases or of one", _log, *lists)
     log.add_argument("id", type=int, nargs="?", metavar="LEASE")
 
-    summary = "add the leases of a CSV file, all or none"
+    summary = "add the leases of a CSV file or a workbook, all or none"
     importing = options.add_action(actions, "import", summary, _import, options.pool_options, *writes)
     importing.add_argument("file", metavar="FILE")
-    importing.add_argument(
-        "--date-order", choices=["dmy", "mdy"], help="how to read a date such as 01/02/2027"
-    )
+    importing.add_argument("--date-order", choices=DATE_ORDERS, help="how to read a date such as 01/02/2027")
+    changed = importing.add_mutually_exclusive_group()
+    for name, meaning in (
+        ("update", "correct or withdraw the leases whose rows have changed"),
+        ("add", "take rows that resemble leases on record for other leases"),
+    ):
+        changed.add_argument(f"--{name}", dest="changed_rows", action="store_const", const=name, help=meaning)
     importing.add_argument("--dry-run", action="store_true", help="check the file, and change nothing")
 
     summary = "list by owner what is about to expire, overdue, idle or not enforced; exit 1 if anything is"
@@ -125,7 +147,7 @@ def run(arguments: argparse.Namespace) -> int:
     return code
 
 
-def _changing(arguments: argparse.Namespace) -> AbstractContextManager[LeaseBook]:
+def _changing(arguments: argparse.Namespace) -> AbstractContextManager[LeaseDatabase]:
     return changing(options.leases_path(arguments), users.person(), arguments.now)
 
 
@@ -135,12 +157,14 @@ def _end(arguments: argparse.Namespace, counted_from: int) -> int:
     return parse_second(arguments.expires, arguments.now, ahead=True)
 
 
-def _said(arguments: argparse.Namespace, verb: str, lease: Lease) -> int:
+def _print_change(arguments: argparse.Namespace, verb: str, lease: Lease) -> int:
     if arguments.form == "json":
         print_json(lease_row(lease, arguments.now))
     else:
         gpus = lease.gpus_in_words
-        times = f"from {show_time(lease.start)} to {show_time(lease.end)}"
+        times = (
+            f"from {show_time(lease.start)} to {show_time(lease.expires if lease.withdrawn else lease.end)}"
+        )
         print(printable(f"{verb} lease {lease.id}: {gpus} of {lease.machine} for {lease.owner}, {times}"))
     return 0
 
@@ -157,44 +181,83 @@ def _add(arguments: argparse.Namespace) -> int:
         arguments.machine,
     )
     lease = checked(Lease(*names, gpus, start, expires, arguments.group, arguments.project))
-    with _changing(arguments) as book:
-        owners = book.owners()
-        lease = book.add(finder.as_entered(lease, arguments.now))
+    with _changing(arguments) as database:
+        owners = database.owners()
+        lease = database.add(finder.as_entered(lease, arguments.now))
     warn(finder.warnings([lease], owners))
     if expires <= arguments.now:
         warn(["the lease has already expired"])
     else:
         warn(obstacles(lease, finder.machines.named(lease.machine), arguments.now))
-    return _said(arguments, "Added", lease)
+    return _print_change(arguments, "Added", lease)
 
 
 def _renew(arguments: argparse.Namespace) -> int:
     if not is_operator(options.leases_path(arguments)):
-        return _ask(arguments)
-    with _changing(arguments) as book:
-        expires = _end(arguments, max(book.lease(arguments.id).expires, arguments.now))
-        lease = book.renew(arguments.id, expires, arguments.reason)
-    return _said(arguments, "Renewed", lease)
+        return _request_change(arguments)
+    with _changing(arguments) as database:
+        expires = _end(arguments, max(database.lease(arguments.id).expires, arguments.now))
+        lease = database.renew(arguments.id, expires, arguments.reason)
+    return _print_change(arguments, "Renewed", lease)
 
 
 def _release(arguments: argparse.Namespace) -> int:
     if not is_operator(options.leases_path(arguments)):
-        return _ask(arguments)
-    with _changing(arguments) as book:
-        lease = book.release(arguments.id, arguments.reason)
-    return _said(arguments, "Released", lease)
+        return _request_change(arguments)
+    with _changing(arguments) as database:
+        lease = database.release(arguments.id, arguments.reason)
+    return _print_change(arguments, "Released", lease)
 
 
-def _ask(arguments: argparse.Namespace) -> int:
-    """For a holder who is no operator. What would surely be refused is refused now."""
-    with reading(options.leases_path(arguments)) as book:
-        lease = book.unreleased(arguments.id)
+def _withdraw(arguments: argparse.Namespace) -> int:
+    with _changing(arguments) as database:
+        lease = database.withdraw(arguments.id, arguments.reason)
+    return _print_change(arguments, "Withdrew", lease)
+
+
+def _correct(arguments: argparse.Namespace) -> int:
+    with reading(options.leases_path(arguments)) as database:
+        old = database.lease(arguments.id)
+    given = {name: getattr(arguments, name) for name in ("machine", "owner", "group", "project")}
+    given["reason"] = arguments.new_reason
+    values: dict[str, Any] = {name: text.strip() for name, text in given.items() if text is not None}
+    values.update({name: None for name in ("group", "project") if values.get(name) == ""})
+    for name in "start", "expires":
+        if (text := getattr(arguments, name)) is not None:
+            values[name] = parse_second(text, arguments.now, ahead=True)
+    new = old._replace(**values)
+    finder = GpuFinder(options.pool_of(arguments), new.machine)
+    is_moved = not same_machine(old.machine, new.machine)
+    # The pool is asked before the database is locked.
+    if is_moved or arguments.gpus or arguments.model or arguments.count is not None:
+        ids, count = split_ids(" ".join(arguments.gpus or [])), arguments.count
+        if not arguments.gpus and count is None:
+            ids, count = ([], len(old.gpus)) if old.is_count else ([gpu.id for gpu in old.gpus], None)
+        gpus = finder.find(new.machine, ids, arguments.model or old.model, count)
+        new = finder.as_entered(new._replace(gpus=gpus), arguments.now)
+    with _changing(arguments) as database:
+        if database.lease(old.id) != old:
+            raise UserError(f"lease {old.id} has just been changed by another command; try again")
+        owners = database.owners()
+        new = database.correct(new, arguments.reason)
+    warn(finder.warnings([new], owners))
+    return _print_change(arguments, "Corrected", new)
+
+
+def _is_wanted(owner: str, arguments: argparse.Namespace) -> bool:
+    return arguments.owner is None or owner_key(owner) == owner_key(arguments.owner)
+
+
+def _request_change(arguments: argparse.Namespace) -> int:
+    """Leave a holder's request for `lease apply`. A request that is sure to fail is refused at once."""
+    with reading(options.leases_path(arguments)) as database:
+        lease = database.unreleased(arguments.id)
         check_holder(lease, users.user_name(os.getuid()))
         expires = None
         if arguments.action == "renew":
             check_unexpired(lease, arguments.now)
-            expires = book.renewed(lease.id, _end(arguments, lease.expires), arguments.now).expires
-    file_request(lease_cron.requests_folder(arguments), Request(lease.id, expires, arguments.reason))
+            expires = database.renewed(lease.id, _end(arguments, lease.expires), arguments.now).expires
+    file_request(lease_cron.requests_folder(arguments), LeaseRequest(lease.id, expires, arguments.reason))
     if arguments.form == "json":
         asked = {"Action": arguments.action, "Expires": expires}
         print_json({**lease_row(lease, arguments.now), "Requested": asked})
@@ -214,17 +277,17 @@ def _write_leases(leases: list[Lease], arguments: argparse.Namespace, empty: str
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    with reading(options.leases_path(arguments)) as book:
-        leases = book.leases() if arguments.all else book.current(arguments.now)
-        owners = [owner for owner in book.owners() if arguments.owner in (None, owner)]
+    with reading(options.leases_path(arguments)) as database:
+        leases = database.leases(withdrawn=True) if arguments.all else database.current(arguments.now)
+        owners = [owner for owner in database.owners() if _is_wanted(owner, arguments)]
     empty = "There are no current leases; --all lists the past ones." if owners else "There are no leases."
-    _write_leases([lease for lease in leases if arguments.owner in (None, lease.owner)], arguments, empty)
+    _write_leases([lease for lease in leases if _is_wanted(lease.owner, arguments)], arguments, empty)
     return 0
 
 
 def _log(arguments: argparse.Namespace) -> int:
-    with reading(options.leases_path(arguments)) as book:
-        entries = book.log(arguments.id)
+    with reading(options.leases_path(arguments)) as database:
+        entries = database.log(arguments.id)
     rows = [{column.field: value for column, value in zip(LOG_COLUMNS, entry)} for entry in entries]
     write_table(Table("Log", LOG_COLUMNS, rows, None, "There are no leases."), arguments.form)
     return 0
@@ -236,31 +299,36 @@ class _DryRun(Exception):
 
 def _import(arguments: argparse.Namespace) -> int:
     finder = GpuFinder(options.pool_of(arguments))
-    day_first = arguments.date_order and arguments.date_order == "dmy"
-    leases = read_leases(arguments.file, day_first, arguments.now, finder.find)
-    leases = {line: finder.as_entered(lease, arguments.now) for line, lease in leases.items()}
-    with suppress(_DryRun), _changing(arguments) as book:
-        owners = book.owners()
-        imported = import_leases(arguments.file, leases, book)
+    sheet = read_leases(arguments.file, arguments.date_order, arguments.now, finder.find)
+    sheet.held.update({line: finder.as_entered(lease, arguments.now) for line, lease in sheet.held.items()})
+    warn(sheet.warnings)
+    with suppress(_DryRun), _changing(arguments) as database:
+        owners = database.owners()
+        imported = import_leases(sheet, database, arguments.changed_rows)
         if arguments.dry_run:
             raise _DryRun
     warn(finder.warnings([lease for lease in imported.added if lease.end > arguments.now], owners))
+    warn([*imported.warnings, *(imported.changes if arguments.form == "json" else ())])
     if imported.added or arguments.form == "json":
         _write_leases(imported.added, arguments)
     if arguments.form == "text":
         verb = "Would import" if arguments.dry_run else "Imported"
-        print(f"{verb} {len(imported.added)} lease(s); {len(imported.present)} were there already.")
+        for change in imported.changes:
+            print(printable(change))
+        changed = f" and {'change' if arguments.dry_run else 'changed'} {len(imported.changes)}"
+        counts = f"{len(imported.added)} lease(s){changed if imported.changes else ''}"
+        print(f"{verb} {counts}; {len(imported.present)} were there already.")
     return 0
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    leases = [lease for lease in options.leases_of(arguments) if arguments.owner in (None, lease.owner)]
+    leases = [lease for lease in options.leases_of(arguments) if _is_wanted(lease.owner, arguments)]
     notes: list[str] = []
     sources = options.sources_of(arguments)
     may_hold = any(lease.released is None or lease.expires > arguments.now for lease in leases)
     slots = sources.slots_if_any(notes) if may_hold else None
-    with reading(options.leases_path(arguments)) as book:
-        changes = book.last_changes(arguments.now - GRACE)
+    with reading(options.leases_path(arguments)) as database:
+        changes = database.last_changes(arguments.now - GRACE)
     joined, coverage = present_lease_use(sources, leases, slots, arguments.now)
     table = check_leases(joined, coverage, arguments.within, arguments.idle_for, changes)
     warn([*notes, *coverage.gaps])

@@ -12,10 +12,10 @@ from condor_gpu_monitor.cli.pool import report_options as options
 from condor_gpu_monitor.cli.pool.report_output import print_json, warn
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import users
-from condor_gpu_monitor.common.host.files import replace_file
+from condor_gpu_monitor.common.host.files import checked_path, remove_file, replace_file
 from condor_gpu_monitor.common.tables.text import printable
 from condor_gpu_monitor.leases import requests
-from condor_gpu_monitor.leases.copies import Copy, as_bytes, read_copy
+from condor_gpu_monitor.leases.copies import LeaseCopy, as_bytes, read_copy
 from condor_gpu_monitor.leases.database import changing, is_database, is_operator, read_header, reading
 from condor_gpu_monitor.pool.ads.queries import knob
 
@@ -32,19 +32,22 @@ def export(arguments: argparse.Namespace) -> int:
     # An empty export would end every lease on the nodes.
     if not read_header(path):
         raise UserError(f"the lease database {path} does not exist; name it with --leases")
-    with reading(path) as book:
-        revision = book.revision()
-        copy = Copy(book.current(now), revision, now)
+    with reading(path) as database:
+        revision = database.revision()
+        copy = LeaseCopy(database.current(now), revision, now)
     if target == "-":
         sys.stdout.write(as_bytes(copy).decode())
         return 0
-    target = os.path.realpath(target)
+    try:
+        target = checked_path(target)
+    except OSError as error:
+        raise UserError(f"cannot write {arguments.file}: {error.strerror}") from None
     if os.path.exists(target) and (not os.path.isfile(target) or is_database(read_header(target))):
         raise UserError(f"{arguments.file} is a database or no plain file, so it is not overwritten")
     with contextlib.suppress(UserError):
         old = read_copy(target, now)
         is_recent = old and 0 <= now - (old.exported or 0) < _REDATE_AFTER
-        if old and is_recent and as_bytes(old) == as_bytes(Copy(copy.leases, revision, old.exported)):
+        if old and is_recent and as_bytes(old) == as_bytes(LeaseCopy(copy.leases, revision, old.exported)):
             return 0
     try:
         replace_file(target, as_bytes(copy), durable=True)
@@ -62,7 +65,7 @@ def apply(arguments: argparse.Namespace) -> int:
     code = 0
     for outcome in outcomes:
         try:
-            os.unlink(outcome.path)
+            remove_file(outcome.path)
         except FileNotFoundError:
             continue
         except OSError as error:
@@ -79,22 +82,22 @@ def apply(arguments: argparse.Namespace) -> int:
     return code
 
 
-def _apply_requests(arguments: argparse.Namespace, path: str, folder: str) -> list[requests.Outcome]:
-    """Also records what the machines now say of their leases."""
+def _apply_requests(arguments: argparse.Namespace, path: str, folder: str) -> list[requests.RequestResult]:
+    """Apply the waiting requests, and record which leases their machines now enforce."""
     now = arguments.now
-    with reading(path) as book:
-        unrecorded = any(lease.enforced is None for lease in book.current(now))
-    # The pool is asked before the book is locked.
+    with reading(path) as database:
+        unrecorded = any(lease.enforced is None for lease in database.current(now))
+    # The pool is asked before the database is locked.
     machines = GpuFinder(options.pool_of(arguments)).machines if unrecorded else None
-    with changing(path, users.person(), now) as book:
+    with changing(path, users.person(), now) as database:
         requests.open_folder(folder)
-        limits = requests.Limits(arguments.max_ahead, arguments.max_length)
-        outcomes = requests.apply_requests(folder, book, limits, now)
-        for lease in book.current(now):
+        limits = requests.RenewalLimits(arguments.max_ahead, arguments.max_length)
+        outcomes = requests.apply_requests(folder, database, limits, now)
+        for lease in database.current(now):
             if machines and lease.enforced is None:
                 machine = machines.named(lease.machine)
                 if machine.enforces or (lease.is_count and not lease.gpus[0].among):
-                    book.write_gpus(lease._replace(gpus=tuple(map(machine.as_now, lease.gpus))))
+                    database.write_gpus(lease._replace(gpus=tuple(map(machine.as_now, lease.gpus))))
                 if machine.enforces:
-                    book.note_enforced(lease)
+                    database.note_enforced(lease)
     return outcomes

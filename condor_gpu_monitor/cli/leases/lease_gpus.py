@@ -10,9 +10,8 @@ from functools import cached_property
 from condor_gpu_monitor.common.attributes.reading import named_gpu, text
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host.accounts import account_names, is_account
-from condor_gpu_monitor.common.inputs.models import ModelPattern
-from condor_gpu_monitor.leases.holder import holder
-from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, any_gpus, host_key, kind_name, same_machine
+from condor_gpu_monitor.common.names import ModelPattern, machine_key, owner_key, same_machine
+from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, any_gpus, is_gpu_id, kind_name
 from condor_gpu_monitor.pool.ads.live import LiveSlot
 from condor_gpu_monitor.pool.ads.queries import Pool
 from condor_gpu_monitor.pool.reports.leases.devices import Machine, Machines
@@ -21,7 +20,7 @@ _MOST_NAMES = 20  # that are checked for typing mistakes
 
 
 class GpuFinder:
-    """The startd of the machine `fresh` is asked too, since the collector's ads may be minutes old."""
+    """Looks up a lease's GPUs in the collector. For the machine `fresh`, it asks the startd too."""
 
     def __init__(self, pool: Pool, fresh: str | None = None) -> None:
         self._pool, self._fresh = pool, fresh
@@ -43,7 +42,7 @@ class GpuFinder:
         return Machines(map(LiveSlot, ads))
 
     def warnings(self, leases: Iterable[Lease], known_owners: Iterable[str]) -> Iterator[str]:
-        """A machine that is down can be leased, but so can a typing mistake."""
+        """Warnings of machines and owners that may be mistyped, and of leases that won't be enforced."""
         leases, names = list(leases), list(self._unchecked)
         if names and self._pool.label:
             hints = "".join(map(self._near_machines, names[:_MOST_NAMES]))
@@ -57,18 +56,16 @@ class GpuFinder:
             yield "users can name any accounting group, and so use its lease, unless the access point checks"
 
     def _near_machines(self, name: str) -> str:
-        known = {host_key(slot.machine): slot.machine for slot in self.machines.slots}
-        near = [known[it] for it in get_close_matches(host_key(name), known, cutoff=0.7)]
+        known = {machine_key(slot.machine): slot.machine for slot in self.machines.slots}
+        near = [known[it] for it in get_close_matches(machine_key(name), known, cutoff=0.7)]
         return f"; for {name}, did you mean {' or '.join(near)}?" if near else ""
 
     def _on_owners(self, leases: list[Lease], known_owners: Iterable[str]) -> Iterator[str]:
-        """The machine that keeps the book need not have the users' accounts, so others' word counts too."""
-        known = {
-            holder(name, None).user for name in (*known_owners, *(it.owner for it in self.machines.slots))
-        }
+        """Warnings of owners who have no account here, no claim in the pool and no earlier lease."""
+        known = {owner_key(name) for name in (*known_owners, *(it.owner for it in self.machines.slots))}
         doubtful = {lease.owner: lease for lease in leases if lease.holder.user not in known}
         owners = [it for it in doubtful if not is_account(it.partition("@")[0])][:_MOST_NAMES]
-        known.update(holder(name, None).user for name in (account_names() if owners else ()))
+        known.update(owner_key(name) for name in (account_names() if owners else ()))
         for lease in map(doubtful.__getitem__, owners):
             near = get_close_matches(lease.holder.user, known - {""}, cutoff=0.75)
             if lease.holder.user not in known and (near or (lease.enforced and not lease.group)):
@@ -83,7 +80,7 @@ class GpuFinder:
         return lease._replace(enforced=now if self.machines.named(lease.machine).enforces else None)
 
     def find(self, name: str, ids: list[str], model: str | None, count: int | None) -> tuple[LeasedGpu, ...]:
-        """With no `ids` and no `count`, all the machine's."""
+        """The machine's GPUs with these ids, or any `count` of the model, or with neither all of them."""
         machine = self.machines.named(name)
         if not machine.gpus:
             return self._unknown(name, ids, model, count)
@@ -103,6 +100,11 @@ class GpuFinder:
             if ids:
                 raise UserError(f"an index is not a GPU's id, and for the GPUs of {name}, {why}")
             raise UserError(f"name the GPUs of {name}, since {why}")
+        for odd in (it for it in ids if not is_gpu_id(it)):
+            raise UserError(
+                f"{odd!r} is not a GPU's id as in AssignedGPUs, such as GPU-1a2b3c4d or CUDA0; "
+                "to lease by model, give a model and a count"
+            )
         self._unchecked[name] = None
         if count is None:
             return tuple(LeasedGpu(it, model) for it in ids)
@@ -110,7 +112,10 @@ class GpuFinder:
 
 
 def _typed(model: str | None) -> LeasedGpu:
+    """A GPU of a model or MIG profile as someone typed it."""
     pattern = ModelPattern.of(model or "*")
+    if pattern.model == "any":
+        return LeasedGpu("")
     if not pattern.profile:
         return LeasedGpu("", model)
     board = None if pattern.model == "*" else " ".join((model or "").split())[: len(pattern.model)]

@@ -10,14 +10,14 @@ from collections.abc import Callable
 
 from condor_gpu_monitor.cli.pool.report_output import warn
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.inputs.sheet_numbers import read_number
+from condor_gpu_monitor.common.inputs.cells import read_number
 from condor_gpu_monitor.common.inputs.times import parse_duration, parse_second, show_time
 from condor_gpu_monitor.leases.database import DEFAULT_LEASES, reading
 from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.ads.classads import Constraint
 from condor_gpu_monitor.pool.ads.queries import Pool, knob
 from condor_gpu_monitor.pool.billing.rates import Rates
-from condor_gpu_monitor.pool.billing.rates_file import read_rates
+from condor_gpu_monitor.pool.billing.rates_file import GRAMS, read_rates
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.reports.capacity.inventory import Inventory, read_inventory
 from condor_gpu_monitor.pool.reports.grouping import KEYS, Grouping
@@ -220,5 +220,5 @@ def rates_of(arguments: argparse.Namespace) -> Rates | None:
     if not path:
         return None
     now, grams = time.time(), getattr(arguments, "grams_per_kwh", None)
-    figure = None if grams is None else read_number("--grams-per-kwh", grams, ",", "a number such as 350")
+    figure = None if grams is None else read_number("--grams-per-kwh", grams, GRAMS)
     return read_rates(path, min(now, period_of(arguments, now).until - 1), figure)

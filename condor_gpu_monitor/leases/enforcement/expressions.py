@@ -49,15 +49,15 @@ def slot_expressions(
     # A schedd reuses a claim by its copy of the slot's ad, which lacks the leases added since.
     is_old = _any(f"{_is_active(it)} && MY.EnteredCurrentState <= {since[it.id]}" for it in rules.leases)
     if slot in node.partitionable:
-        refuses, kept = rules.counted(since)
+        refuses, kept = rules.partitionable_rules(since)
         closes, spared = f"MY.PartitionableSlot =!= true && MY.GPUs > 0 && {is_old}", _IS_CLAIM_REQUEST
         spared += " || TARGET.User =?= MY.RemoteUser || MY.PartitionableSlot =?= true"
     else:
         refuses, kept = (
-            rules.whole("Job"),
+            rules.static_refuses("Job"),
             f"ifThenElse({rules.is_leased()} && !isString(MY.RemoteUser), MY.GPUs, 0)",
         )
-        closes = f"{is_old} || {rules.whole('Claim')}"
+        closes = f"{is_old} || {rules.static_refuses('Claim')}"
         spared = f"{_IS_CLAIM_REQUEST} || ({_WAS_REFUSED}) =?= true"
     listed = [
         {"Lease": it.id, "Owner": it.owner, "Group": it.group, "Reason": it.reason[:100]}
@@ -74,7 +74,10 @@ def slot_expressions(
 
 
 class _Rules:
-    """`parts` are the attributes to which the results refer. Holders are numbered, and kinds have letters."""
+    """Builds one slot's expressions, and in `parts` the helper attributes to which they refer.
+
+    In those attributes' names and values, each holder has a number and each kind of GPU a letter.
+    """
 
     def __init__(self, node: StartdGpus, slot: int, places: Sequence[Placement]) -> None:
         self.parts: dict[str, str] = {}
@@ -102,7 +105,7 @@ class _Rules:
     def is_leased(self) -> str:
         return _any(f"MY.GPUsLeaseOn{number}" for number in self._holders)
 
-    def whole(self, of: Literal["Job", "Claim"]) -> str:
+    def static_refuses(self, of: Literal["Job", "Claim"]) -> str:
         """Whether a static slot is leased, but not to the owner of its job or claim.
 
         Such a slot gives all its GPUs to any job, even to one that asks for none.
@@ -110,7 +113,8 @@ class _Rules:
         welcome = _any(f"MY.GPUsLeaseOn{number} && MY.GPUsLease{of}{number}" for number in self._holders)
         return f"{self.is_leased()} && !{welcome}"
 
-    def counted(self, since: Mapping[int, int]) -> tuple[str, str]:
+    def partitionable_rules(self, since: Mapping[int, int]) -> tuple[str, str]:
+        """Expressions for whether a partitionable or dynamic slot refuses a job, and for the GPUs kept."""
         self.parts["GPUsUnderLease"] = self._marks()
         self._part("Marks", 'join("", MY.ChildGPUsUnderLease)' if self._has_rollup else self._marks_as_read())
         if self._is_mixed:
@@ -198,7 +202,7 @@ class _Rules:
         return unmet
 
     def _add_offer(self) -> None:
-        """The kinds of the free GPUs, and of those that fit the job. The startd gives it the first."""
+        """Add the attributes that list the kinds of the free GPUs that fit the job, in the startd's order."""
         kind = '"?"'
         for letter, ids in self._ids_by_letter().items():
             kind = f'ifThenElse(stringListMember(Id, {quoted(",".join(ids))}), "{letter}", {kind})'

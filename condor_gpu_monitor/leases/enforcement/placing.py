@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from condor_gpu_monitor.common.names import gpu_key
 from condor_gpu_monitor.leases.enforcement.slots import SlotGpu, StartdGpus
-from condor_gpu_monitor.leases.lease import Lease, gpu_key
+from condor_gpu_monitor.leases.lease import Lease
 
 
 class Placement(NamedTuple):

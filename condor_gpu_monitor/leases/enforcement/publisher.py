@@ -20,7 +20,7 @@ from condor_gpu_monitor.node.startd.config import NodeConfig
 from condor_gpu_monitor.node.startd.cron import BASE_TAG, CronOutput
 from condor_gpu_monitor.node.startd.tools import ToolError
 
-LOOK_EVERY = 5
+REFRESH_EVERY = 5
 _STARTER_NAME = "condor_starter"
 # A lease is published this long before it begins, and then begins on the second.
 AHEAD = 3600
@@ -48,7 +48,8 @@ class LeasePublisher:
         self._leases: object = None
         self._sent: dict[str, object] = {}
 
-    def look(self, now: float) -> None:
+    def refresh(self, now: float) -> None:
+        """Read the leases, and send the expressions that have changed."""
         self._source.refresh(now)
         copy = self._source.copy
         leases = [lease for lease in copy.leases if lease.start - AHEAD <= now < lease.end]
@@ -93,7 +94,7 @@ class LeasePublisher:
 
 
 def publish_leases(config: NodeConfig, startd: ProcessId) -> int:
-    """Until the startd ends. At a reconfig it exits, and the startd starts it anew."""
+    """Publish the leases until the startd ends. A reconfig ends this too, and the startd restarts it."""
     signal.signal(signal.SIGHUP, lambda *_: sys.exit(0))
     reader = SlotReader(config, startd.pid)
     node = reader.read()
@@ -109,6 +110,6 @@ def publish_leases(config: NodeConfig, startd: ProcessId) -> int:
     publisher = LeasePublisher(source, reader.read, output, may_update)
     while proc.is_alive(startd):
         if node.devices:
-            publisher.look(time.time())
-        time.sleep(LOOK_EVERY)
+            publisher.refresh(time.time())
+        time.sleep(REFRESH_EVERY)
     return 0

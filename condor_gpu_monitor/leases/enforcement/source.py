@@ -7,9 +7,9 @@ import os
 
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host.files import replace_file
-from condor_gpu_monitor.leases.copies import Copy, as_bytes, read_copy
+from condor_gpu_monitor.common.names import same_machine
+from condor_gpu_monitor.leases.copies import LeaseCopy, as_bytes, read_copy
 from condor_gpu_monitor.leases.database import DEFAULT_LEASES
-from condor_gpu_monitor.leases.lease import same_machine
 from condor_gpu_monitor.node.startd.config import NodeConfig
 
 # A file's dates can miss a change, where they are coarse or a network file system caches them.
@@ -21,12 +21,12 @@ def leases_file(config: NodeConfig) -> str:
 
 
 class LeaseSource:
-    """`copy` has only this machine's leases. `saved` is where they outlast this process."""
+    """Keeps this machine's leases from the file `path` in `copy`, and the last good ones in `saved`."""
 
     def __init__(self, path: str, saved: str, machine: str, now: float) -> None:
         self._path, self._saved, self._machine = path, saved, machine
         self._stamp: object = None
-        self.copy = Copy([], 0)
+        self.copy = LeaseCopy([], 0)
         self.problem: str | None = None
         with contextlib.suppress(UserError, OSError):
             self.copy = read_copy(saved, now) or self.copy
@@ -56,7 +56,7 @@ class LeaseSource:
             return None
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    def _keep(self, copy: Copy) -> None:
+    def _keep(self, copy: LeaseCopy) -> None:
         is_new, self.copy = copy != self.copy, copy
         if is_new:
             # A full disk must not keep a lease from being enforced.

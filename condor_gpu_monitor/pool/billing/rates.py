@@ -7,16 +7,15 @@ from collections.abc import Iterator, Sequence
 from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import NamedTuple
 
-from condor_gpu_monitor.common.inputs.models import ModelPattern, board_of, words
+from condor_gpu_monitor.common.names import ModelPattern, board_of, model_words, ranked_matches
 from condor_gpu_monitor.pool.history.coverage import Period
 
 CENT = Decimal("0.01")
 EXACT = Context(prec=80, rounding=ROUND_HALF_UP)
-_BRANDS = {"nvidia", "tesla", "geforce", "rtx", "amd", "instinct", "radeon", "intel", "gpu"}
 
 
 class Prices(NamedTuple):
-    """For a GPU-hour of each kind."""
+    """The price of a GPU-hour of each kind."""
 
     used: Decimal
     idle: Decimal
@@ -40,12 +39,12 @@ class Rate(NamedTuple):
 
 
 class Rates:
-    """`now` is the Unix time for which `find` gives prices unless it is told another."""
+    """A sheet's rates. `now` is the Unix time for which `find` gives prices unless it is told another."""
 
     def __init__(
-        self, path: str, rates: Sequence[Rate], currency: str | None, ignored: Sequence[str], now: float
+        self, path: str, rates: Sequence[Rate], currency: str | None, warnings: Sequence[str], now: float
     ) -> None:
-        self.path, self.currency, self._ignored, self._now = path, currency, ignored, now
+        self.path, self.currency, self._warnings, self._now = path, currency, warnings, now
         self.all = sorted(rates, key=lambda rate: rate.pattern.precedence)
         self.has_co2 = any(rate.grams is not None for rate in rates)
         self.changes = sorted({time for rate in rates for time in rate.holds if math.isfinite(time)})
@@ -55,7 +54,8 @@ class Rates:
     def find(self, model: str | None, profile: str | None, when: float | None = None) -> Rate | None:
         """The most exact row that holds at that time, or None."""
         if (model, profile) not in self._fitting:
-            self._fitting[model, profile] = [it for it in self.all if it.pattern.matches(model, profile)]
+            ranked = ranked_matches({rate.pattern for rate in self.all}, model, profile)
+            self._fitting[model, profile] = [it for best in ranked for it in self.all if it.pattern == best]
         when = self._now if when is None else when
         for rate in self._fitting[model, profile]:
             if rate.holds.since <= when < rate.holds.until:
@@ -64,24 +64,34 @@ class Rates:
 
     def warnings(self) -> list[str]:
         """Signs that the file doesn't say what its writer meant, from the GPUs that were priced."""
-        found = [f"the column {name!r} is ignored" for name in self._ignored]
+        found = []
         fitting = {rate.pattern for rates in self._fitting.values() for rate in rates}
         unused = [rate for rate in self.all if rate.pattern not in fitting and rate.pattern != ("*", None)]
         for (model, profile, _), rate in self._chosen.items():
             gpu = f"{board_of(model)} {profile or ''}".strip()
-            for doubt in self._doubts(model, profile, rate, unused) if model else ():
-                found.append(f"{gpu} is priced by the row {rate.name}, {doubt}")
-        return [f"{self.path}: {warning}" for warning in dict.fromkeys(found)]
+            for remark in self._other_readings(model, profile, rate, unused) if model else ():
+                found.append(f"{gpu} is priced by the row {rate.name}, {remark}")
+        return [*self._warnings, *(f"{self.path}: {warning}" for warning in dict.fromkeys(found))]
 
-    def _doubts(self, model: str, profile: str | None, rate: Rate, unused: list[Rate]) -> Iterator[str]:
+    def _other_readings(
+        self, model: str, profile: str | None, rate: Rate, unused: list[Rate]
+    ) -> Iterator[str]:
         missed = [it for it in unused if _may_be_meant(it.pattern, rate.pattern, model, profile)]
         if missed:
             names = list(dict.fromkeys(it.name for it in missed))
             yield f"while {', '.join(names[:10])} fit{'s' * (len(names) == 1)} no GPU"
-        for other in self._fitting[model, profile]:
-            if other.pattern.precedence < rate.pattern.precedence:
+        fitting = self._fitting[model, profile]
+        named = rate.pattern.matched_words(model, profile) or frozenset()
+        for other in fitting:
+            if other.pattern.key == rate.pattern.key:
+                continue
+            theirs = other.pattern.matched_words(model, profile) or frozenset()
+            if fitting.index(other) < fitting.index(rate):
                 yield f"at times when no row {other.name} holds"
-            elif other.pattern != rate.pattern and other.pattern.precedence == rate.pattern.precedence:
+            elif other.pattern.profile == rate.pattern.profile and (
+                theirs & set(model_words(model)) - named
+                or (theirs == named and other.pattern.precedence == rate.pattern.precedence)
+            ):
                 yield f"though the row {other.name} fits it as well"
 
 
@@ -91,10 +101,10 @@ def _may_be_meant(unused: ModelPattern, chosen: ModelPattern, model: str, profil
         return True
     if (unused.profile and not profile) or unused.precedence > chosen.precedence:
         return False
-    shared = set(words(unused.model)) & set(words(model)) - _BRANDS
-    return bool(shared) or "".join(words(chosen.model)) in "".join(words(unused.model))
+    shared = set(model_words(unused.model)) & set(model_words(model)) - {"rtx"}
+    return bool(shared) or chosen.key[0] in unused.key[0]
 
 
 def cents(amount: Decimal) -> Decimal:
-    """Rounded half up to two places."""
+    """The amount, rounded half up to two places."""
     return amount.quantize(CENT, context=EXACT)

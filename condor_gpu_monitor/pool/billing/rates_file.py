@@ -1,4 +1,4 @@
-"""Reading the rates from a CSV file."""
+"""Reading the rates from a sheet."""
 
 from __future__ import annotations
 
@@ -7,34 +7,47 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
-from difflib import get_close_matches
+from typing import Any
 
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.inputs.models import ModelPattern
-from condor_gpu_monitor.common.inputs.sheet import Row, Sheet, read_sheet
-from condor_gpu_monitor.common.inputs.sheet_dates import FROM_NAMES, UNTIL_NAMES, SheetDates
-from condor_gpu_monitor.common.inputs.sheet_numbers import read_number
+from condor_gpu_monitor.common.inputs.cells import CURRENCY, Model, Number, Text, words_of
+from condor_gpu_monitor.common.inputs.sheet import FROM, LAST_DAY, UNTIL, Layout, Row, Sheet, SheetColumn
+from condor_gpu_monitor.common.inputs.times import show_time
+from condor_gpu_monitor.common.names import ModelPattern
 from condor_gpu_monitor.pool.billing.rates import FREE, Prices, Rate, Rates
 from condor_gpu_monitor.pool.history.coverage import Period
 
-COLUMNS = {
-    "Model": ["gpu", "gpu model"],
-    "Profile": ["mig", "mig profile", "slice", "mig slice", "partition"],
-    "PerHour": ["rate", "price", "hourly", "hourly rate", "per gpu hour", "used per hour"],
-    "IdlePerHour": ["idle", "idle rate"],
-    "UnmeasuredPerHour": ["unmeasured", "unmeasured rate"],
-    "ReservedPerHour": ["reserved", "reserved rate"],
-    "PerKWh": ["energy", "energy rate", "kwh", "electricity"],
-    "Currency": [],
-    "From": FROM_NAMES,
-    "Until": UNTIL_NAMES,
-    "FreeHours": ["free", "allowance", "free allowance", "free gpu hours"],
-    "AboveHours": ["above", "over hours", "after hours", "from hours"],
-    "GramsPerKWh": ["co2", "gco2 per kwh", "co2 per kwh", "grams co2 per kwh"],
-}
-_PRICES = "PerHour", "IdlePerHour", "UnmeasuredPerHour", "ReservedPerHour", "PerKWh"
-_AMOUNTS = "FreeHours", "AboveHours", "GramsPerKWh"
-_SYMBOL = r"(?:US|[AC])?\$|[€£¥]|[A-Z]{3}|(?i:usd|eur|gbp|chf|cad|aud|jpy|cny|inr|sek|nok|dkk|pln|czk)"
+_MONEY = rf"{CURRENCY}|price|rate|cost|charge|fee|in|per|an?|net|excl|incl|vat|optional|(fy)?20\d\d"
+_HOUR = "h|hrs?|hours?|gpuh|gpuhour|gpu"
+_PRICE = Number("a price for a GPU-hour, such as 1.25", f"{_MONEY}|{_HOUR}|hourly", is_price=True)
+_ENERGY_PRICE = Number("a price for a kWh, such as 0.15", f"{_MONEY}|kwh", is_price=True)
+_HOURS = Number(
+    "a number of GPU-hours in a month, such as 100", f"{_HOUR}|per|in|a|month|monthly|mo|optional"
+)
+GRAMS = Number("a number of grams for a kWh, such as 350", "g|grams?|g?co2(e|eq)?|per|kwh|optional")
+LAYOUT = Layout(
+    {
+        "Model": SheetColumn(Model(), "gpu, gpu model, gpu type, gpu name"),
+        "Profile": SheetColumn(Text(), "mig, mig profile, slice, mig slice, partition"),
+        "PerHour": SheetColumn(_PRICE, "rate, price, cost, hourly, per hr, per h, per gpu hour, used"),
+        "IdlePerHour": SheetColumn(_PRICE, "idle"),
+        "UnmeasuredPerHour": SheetColumn(_PRICE, "unmeasured"),
+        "ReservedPerHour": SheetColumn(_PRICE, "reserved"),
+        "PerKWh": SheetColumn(_ENERGY_PRICE, "energy, kwh, electricity"),
+        "Currency": SheetColumn(Text()),
+        "From": FROM,
+        "Until": UNTIL,
+        "Last day": LAST_DAY,
+        "FreeHours": SheetColumn(_HOURS, "free, allowance, free allowance"),
+        "AboveHours": SheetColumn(_HOURS, "above, over hours, after hours, from hours"),
+        "GramsPerKWh": SheetColumn(GRAMS, "co2, gco2"),
+    },
+    ["Model", "PerHour"],
+    r"hour|rate|price|cost|charge|fee|tier|discount|effective|idle|reserved|free|allowance|credit|quota|above"
+    r"|energy|kwh|minimum|markup|multipl|factor|weight|subsid|billing|period|interval|frequency|month|year|annual"
+    r"|daily|%|\$|€|£|\b(per|units?|uom|basis|day|date|term|tax|vat|min|max|cap|gpus|count|qty|quantity|memory"
+    r"|vram|group|owner|user|project|customer|affiliation|machine|node|host|queue|qos)\b",
+)
 _SAME_CURRENCY = {
     "€": "EUR",
     "EURO": "EUR",
@@ -44,60 +57,52 @@ _SAME_CURRENCY = {
     "A$": "AUD",
     "C$": "CAD",
 }
-_OTHER_UNITS = r"\b([mg]?wh|min(ute)?|s(ec(ond)?)?|day|week|month|year|cent|ct|pence)s?\b|¢"
-_REMARKS = "remark|comment|note|description"
+_OTHER_UNIT = r"\b(per (gpu )?(second|minute|day|week|month|year|node)|cents|pence|thousands)\b"
+# A shorter time between two prices of one model is taken for a last day that was given as the end.
+_SHORTEST_GAP = 25 * 3600 + 1
 MAX_RATES = 1000
 
 
 def read_rates(path: str, now: float, grams: Decimal | None = None) -> Rates:
-    """`grams` of CO2 for a kWh holds for the rows that give none."""
-    sheet = read_sheet(path, COLUMNS, ["Model", "PerHour"])
-    _check_header(path, sheet)
-    if not 0 < len(sheet.rows) <= MAX_RATES:
+    """The rates in a sheet. `grams` of CO2 for a kWh holds for the rows that give none."""
+    sheet = Sheet(path, LAYOUT, now)
+    _refuse_other_unit(sheet)
+    tiers: defaultdict[Any, dict[float, dict[Decimal, Rate]]] = defaultdict(dict)
+
+    def add(row: Row) -> Row:
+        above, rate = _read_row(row, grams)
+        if tiers[rate.pattern.key].setdefault(rate.holds.since, {}).setdefault(above, rate) is not rate:
+            raise UserError(f"{rate.name} already has a rate")
+        return row
+
+    rows = list(sheet.read(add, f"the rates in {path} have bad rows:").values())
+    if not 0 < len(rows) <= MAX_RATES:
         raise UserError(f"{path} must have 1 to {MAX_RATES} rates")
-    dates = SheetDates(path, sheet, ["From", "Until"])
-    rows: defaultdict[ModelPattern, dict[float, dict[Decimal, Rate]]] = defaultdict(dict)
-    for row in sheet.rows:
-        try:
-            above, rate = _read_row(row, sheet.delimiter, Period(*dates.validity(row, now)), grams)
-            if rows[rate.pattern].setdefault(rate.holds.since, {}).setdefault(above, rate) is not rate:
-                raise UserError(f"{rate.name} already has a rate")
-        except UserError as error:
-            raise UserError(f"{path}, line {row.line}: {error}") from None
-    rates = [rate for versions in rows.values() for rate in _in_succession(path, versions)]
-    ignored = [name for name in sheet.other_columns if not re.search(_REMARKS, name.lower())]
-    return Rates(path, rates, _currency(path, sheet), ignored, now)
+    rates = [rate for versions in tiers.values() for rate in _in_succession(path, versions)]
+    return Rates(path, rates, _currency(sheet, rows), sheet.warnings, now)
 
 
-def _check_header(path: str, sheet: Sheet) -> None:
-    for name in sheet.other_columns:
-        # A column of remarks does no harm. One that is a mistyped price would.
-        suspect = re.search("hour|rate|price|cost|tier|discount|valid|effective", name.lower())
-        if suspect or get_close_matches(name.title(), COLUMNS, cutoff=0.7):
-            raise UserError(f"{path} has the column {name!r}; it may have {', '.join(COLUMNS)}")
-    for name, unit in sheet.units.items():
-        if name in _PRICES and re.search(_OTHER_UNITS, unit.lower()):
-            raise UserError(f"{path}: the column for {name} is in {unit!r}; give prices for an hour or a kWh")
-        if name in _AMOUNTS and re.search(r"day|week|quarter|year|kg|mwh", unit.lower()):
-            raise UserError(
-                f"{path}: the column for {name} is in {unit!r}; give hours in a month, or grams for a kWh"
-            )
+def _refuse_other_unit(sheet: Sheet) -> None:
+    """Refuse a title, comment or note that gives the prices another unit.
+
+    Under a heading that says "hour", only a remark that is just a unit, or prices a node, counts.
+    """
+    price = "(price|rate|cost)s?"
+    pattern = rf"^(\S+ )?{_OTHER_UNIT}$|{price}( \S+){{0,4}} per node"
+    if not re.search(r"(?i)hour|\bhr?\b", sheet.headings["PerHour"]):
+        pattern += rf"|{price}( \S+){{0,4}} {_OTHER_UNIT}|(daily|weekly|monthly|yearly|annual) (gpu )?{price}"
+    for remark in sheet.remarks:
+        if re.search(pattern, " ".join(words_of(remark))):
+            raise UserError(f"{sheet.path} says {remark.strip()[:200]!r}; give prices for a GPU-hour")
 
 
-def _read_row(row: Row, delimiter: str, holds: Period, grams: Decimal | None) -> tuple[Decimal, Rate]:
-    """The hours above which it holds, and its rate."""
-    cells = row.cells
-    if "PerHour" not in cells or not cells.keys() & {"Model", "Profile"}:
+def _read_row(row: Row, grams: Decimal | None) -> tuple[Decimal, Rate]:
+    """The monthly GPU-hours above which the row holds, and its rate."""
+    given = row.values
+    if "PerHour" not in given or not given.keys() & {"Model", "Profile"}:
         raise UserError("a rate needs a Model or a Profile, and a PerHour")
-    given = {
-        name: read_number(name, cells[name], delimiter, *kind)
-        for names, kind in (
-            (_PRICES, ("a price such as 1.25", _SYMBOL)),
-            (_AMOUNTS, ("a number such as 100",)),
-        )
-        for name in names
-        if name in cells
-    }
+    if re.search(f"\\bper\\b|{_OTHER_UNIT}", " ".join(words_of(given.get("Currency", "")))):
+        raise UserError(f"Currency is {given['Currency']!r}, not a currency such as USD")
     used, zero = given["PerHour"], Decimal(0)
     idle = given.get("IdlePerHour", used)
     prices = Prices(used, idle, given.get("UnmeasuredPerHour", used), given.get("ReservedPerHour", idle))
@@ -105,10 +110,10 @@ def _read_row(row: Row, delimiter: str, holds: Period, grams: Decimal | None) ->
     if free and above:
         raise UserError("FreeHours belongs in the row that has no AboveHours")
     tiers = ((zero, FREE), (free, prices)) if free else ((above, prices),)
-    name = f"{cells.get('Model', '')} {cells.get('Profile', '')}".strip()
-    pattern = ModelPattern.of(cells.get("Model", "*"), cells.get("Profile", ""))
+    name = f"{given.get('Model', '')} {given.get('Profile', '')}".strip()
+    pattern = ModelPattern.of(given.get("Model", "*"), given.get("Profile", ""))
     energy = given.get("PerKWh", zero), given.get("GramsPerKWh", grams)
-    return above, Rate(name, row.line, pattern, holds, prices, *energy, tiers)
+    return above, Rate(name, row.line, pattern, Period(*row.period("From", "Until")), prices, *energy, tiers)
 
 
 def _in_succession(path: str, versions: dict[float, dict[Decimal, Rate]]) -> Iterator[Rate]:
@@ -123,6 +128,12 @@ def _in_succession(path: str, versions: dict[float, dict[Decimal, Rate]]) -> Ite
             )
         if following < rate.holds.until < math.inf:
             raise UserError(f"{path}, line {rate.line}: its Until is after the From of the next {rate.name}")
+        if 0 < following - rate.holds.until < _SHORTEST_GAP:
+            raise UserError(
+                f"{path}, line {rate.line}: {rate.name} has no price in the gap "
+                f"from {show_time(rate.holds.until)} to {show_time(following)}; "
+                "leave Until empty, or name the column 'Last day'"
+            )
         for above, tier in higher:
             if above <= rate.tiers[-1][0]:
                 raise UserError(f"{path}, line {tier.line}: its AboveHours is not above the FreeHours")
@@ -132,18 +143,18 @@ def _in_succession(path: str, versions: dict[float, dict[Decimal, Rate]]) -> Ite
         yield rate._replace(holds=Period(since, min(rate.holds.until, following)))
 
 
-def _currency(path: str, sheet: Sheet) -> str | None:
-    labels = [row.cells["Currency"] for row in sheet.rows if "Currency" in row.cells]
-    symbols = [
-        symbol
-        for row in sheet.rows
-        for name in _PRICES
-        for symbol in re.findall(_SYMBOL, row.cells.get(name, ""))
+def _currency(sheet: Sheet, rows: list[Row]) -> str | None:
+    """The one currency that the Currency column, the prices and their headings name, if any."""
+    labels = [row.values["Currency"] for row in rows if "Currency" in row.values]
+    prices = [name for name, column in LAYOUT.columns.items() if column.type in (_PRICE, _ENERGY_PRICE)]
+    texts = [
+        cells.get(name, "") for cells in (sheet.headings, *(row.texts for row in rows)) for name in prices
     ]
+    symbols = [word.upper() for text in texts for word in words_of(text) if re.fullmatch(CURRENCY, word)]
     codes = {_SAME_CURRENCY.get(name.upper(), name.upper()) for name in (*labels, *symbols)}
     # These signs stand for many currencies, so each goes with any name but a few.
-    vague = set() if codes & {"EUR", "GBP", "CHF"} else codes & {"$", "¥"}
-    if len(codes - vague) > 1 or len(vague) > 1:
-        raise UserError(f"{path} has several currencies: {', '.join(sorted(codes))}")
+    vague = set() if codes & {"EUR", "GBP", "CHF"} else codes & {"$", "¥", "DOLLAR", "DOLLARS"}
+    if len(codes - vague) > 1 or ("¥" in vague and len(vague) > 1):
+        raise UserError(f"{sheet.path} has several currencies: {', '.join(sorted(codes))}")
     name = min(labels or symbols, default=None)
     return name.upper() if name and len(name) == 3 else name

@@ -156,7 +156,7 @@ def test_an_inventory_as_spreadsheets_save_it(command, inventory):
         (",T4,1", "it has no Machine"),
         ("node3,T4,1.5", "Count is '1.5'"),
         ("node3,T4,-1", "Count is '-1'"),
-        ("node[3-9],T4,1", "'node[3-9]' is not a machine's name"),
+        ("node{3..9},T4,1", "'node{3..9}' is not a machine's name"),
         ("NODE2,t4,1", "it repeats line 3"),
     ],
 )

@@ -186,7 +186,7 @@ def test_a_slice_as_people_name_it(command, row):
 def test_rows_and_columns_that_had_no_effect_are_named(command):
     result = bill(command, [SLICE], "Model,Profile,PerHour,Power,Notes\nA100,3g,2,1,x\nA100,,7\n")
     assert f"{A100} 3g.40gb is priced by the row A100, while A100 3g fits no GPU" in result.err
-    assert "'Power' is ignored" in result.err and "Notes" not in result.err
+    assert "'Power' is ignored" in result.err and "'Notes' is ignored" in result.err
     assert "priced by" not in bill(command, [job(1)], "Model,PerHour\nA100,2\nT4,1\n*,1\n").err
 
 

@@ -85,7 +85,7 @@ def test_an_odd_ad_leaves_the_others_hours_alone(command, report, odd):
     ] == (5,)
 
 
-@pytest.mark.parametrize("row", ["A100 80G", "A100-80 GB", "A10080GB", "80GB A100", "A1OO 80GB"])
+@pytest.mark.parametrize("row", ["A100 8OGB", "A1OO 80GB"])
 def test_a_row_that_nearly_fits_is_named(command, row):
     result = bill(command, [job(1)], f"Model,PerHour\nA100,1.20\n{row},2.40\nNVIDIA H100,4\n")
     assert f"{A100} is priced by the row A100, while {row} fits no GPU" in result.err

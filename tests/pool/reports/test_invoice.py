@@ -119,8 +119,8 @@ def test_a_refused_bill_writes_no_invoice(command):
 @pytest.mark.parametrize(
     "rates, cause",
     [
-        ("Model,PerHour,From\n*,1,soon\n", "line 2: 'soon' is not a time"),
-        ("Model,PerHour,From\n*,1,01/02/2026\n", "line 2: in '01/02/2026' either number could be the month"),
+        ("Model,PerHour,From\n*,1,soon\n", "line 2: From is 'soon', not a date"),
+        ("Model,PerHour,From\n*,1,01/02/2026\n", "could be 2026-01-02 or 2026-02-01"),
         ("Model,PerHour,From\n*,1,2026-01\n*,2,2026-01-01\n", "line 3: * already has a rate"),
         ("Model,PerHour,From,Until\n*,1,2026-02,2026-01\n", "line 2: its Until is not after its From"),
         ("Model,PerHour,From,Until\n*,1,,2026-05\n*,2,2026-02,\n", "line 2: its Until is after the From"),

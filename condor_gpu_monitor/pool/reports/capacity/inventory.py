@@ -1,30 +1,51 @@
-"""The GPUs that are installed: from a site's CSV file, or from the collector."""
+"""The GPUs that are installed: from a site's sheet, or from the collector."""
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import Gpu
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.inputs.models import board_of
-from condor_gpu_monitor.common.inputs.sheet import Row, read_sheet, refuse_rows
-from condor_gpu_monitor.common.inputs.sheet_dates import FROM_NAMES, UNTIL_NAMES, SheetDates
-from condor_gpu_monitor.common.inputs.sheet_numbers import read_number
+from condor_gpu_monitor.common.inputs.cells import Choice, Model, count
+from condor_gpu_monitor.common.inputs.sheet import (
+    FROM,
+    LAST_DAY,
+    MACHINE,
+    UNTIL,
+    Layout,
+    Row,
+    Sheet,
+    SheetColumn,
+)
+from condor_gpu_monitor.common.names import ModelPattern, board_of, machine_key, same_machine
 from condor_gpu_monitor.leases.lease import check_machine
 from condor_gpu_monitor.pool.ads.live import LiveSlot
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.reports.shares import whole_device
 
-COLUMNS = {
-    "Machine": ["host", "hostname", "node", "server", "machine name", "node name"],
-    "Model": ["gpu model", "gpu type", "gpu"],
-    "Count": ["gpus", "gpu count", "quantity", "qty", "number", "number of gpus"],
-    "From": [*FROM_NAMES, "installed", "in service"],
-    "Until": [*UNTIL_NAMES, "retired", "removed", "decommissioned"],
-}
-REQUIRED = "Machine", "Model", "Count"
 MOST_GPUS = 10_000  # in one row
+MOST_MACHINES = 100_000
+_IN_SERVICE = "active", "in service", "in use", "production", "online", "up", "installed", "ok", "yes"
+_GONE = "retired", "removed", "decommissioned"
+LAYOUT = Layout(
+    {
+        "Machine": MACHINE._replace(headings=f"{MACHINE.headings}, nodelist, hostlist"),
+        "Model": SheetColumn(Model(), "gpu model, gpu type, gpu, gpu name"),
+        "Count": SheetColumn(
+            count(MOST_GPUS), "gpus, total gpus, quantity, qty, number, num gpus, no of gpus, # gpu"
+        ),
+        "From": FROM._replace(headings=f"{FROM.headings}, installed, install, in service, commissioned"),
+        "Until": UNTIL._replace(headings=f"{UNTIL.headings}, retired, removed, decommissioned"),
+        "Last day": LAST_DAY,
+        "Status": SheetColumn(Choice({it: it in _IN_SERVICE for it in (*_IN_SERVICE, *_GONE)}), "state"),
+    },
+    ["Machine", "Model", "Count"],
+    r"retire|commission|install|remov|online|offline|service\b(?! tag)|broken|faulty|failed|spare|availab"
+    r"|\b(nodes|machines|hosts|servers|(node|machine|host|server) count|mig|profile|slices?|down|share)\b",
+)
 
 
 class Installed(NamedTuple):
@@ -42,38 +63,44 @@ class Inventory(NamedTuple):
 
 
 def read_inventory(path: str, now: float) -> Inventory:
-    sheet = read_sheet(path, COLUMNS, REQUIRED)
-    dates = SheetDates(path, sheet, ["From", "Until"])
-    rows, problems = [], []
-    lines: dict[tuple[str, str, Period], int] = {}
-    for row in sheet.rows:
-        if row.cells.get("Machine", "").lower().rstrip(":") in ("total", "sum") and "Model" not in row.cells:
-            continue
-        try:
-            rows.append(_installed(row, sheet.delimiter, Period(*dates.validity(row, now))))
-            key = rows[-1].machine.lower(), row.cells["Model"].lower(), rows[-1].during
-            if lines.setdefault(key, row.line) != row.line:
-                raise UserError(f"it repeats line {lines[key]}; give those GPUs one row, with their Count")
-        except UserError as error:
-            problems.append(f"line {row.line}: {error}")
-    refuse_rows(f"the inventory {path} has bad rows:", problems)
-    if not rows:
+    sheet = Sheet(path, LAYOUT, now)
+    rows: list[Installed] = []
+    listed: defaultdict[object, list[tuple[str, int]]] = defaultdict(list)  # machines, with their lines
+
+    def add(row: Row) -> None:
+        if empty := [column for column in LAYOUT.required if column not in row.values]:
+            raise UserError(f"it has no {', '.join(empty)}")
+        during = Period(*row.period("From", "Until"))
+        if row.values.get("Status") is False and during.until == Period().until:
+            raise UserError(f"its Status is {row.texts['Status']!r}, so it needs an Until")
+        model = row.values["Model"]
+        for machine in _machines(row.values["Machine"], MOST_MACHINES - len(rows)):
+            check_machine(machine)
+            alike = listed[machine_key(machine), ModelPattern.of(model).key, during]
+            if line := next((line for other, line in alike if same_machine(other, machine)), None):
+                raise UserError(
+                    f"it repeats line {line}; give those GPUs of {machine} one row, with their Count"
+                )
+            alike.append((machine, row.line))
+            rows.append(Installed(machine, model, int(row.values["Count"]), during))
+
+    if not sheet.read(add, f"the inventory {path} has bad rows:"):
         raise UserError(f"the inventory {path} has no rows")
-    return Inventory(
-        rows, path, [f"{path}: the column {name!r} is ignored" for name in sheet.other_columns], {}
-    )
+    return Inventory(rows, path, sheet.warnings, {})
 
 
-def _installed(row: Row, delimiter: str, during: Period) -> Installed:
-    empty = [column for column in REQUIRED if column not in row.cells]
-    if empty:
-        raise UserError(f"it has no {', '.join(empty)}")
-    check_machine(row.cells["Machine"])
-    expected = f"a whole number up to {MOST_GPUS:,}"
-    count = read_number("Count", row.cells["Count"], delimiter, expected)
-    if count > MOST_GPUS or count != int(count):
-        raise UserError(f"Count is {row.cells['Count']!r}, not {expected}")
-    return Installed(row.cells["Machine"], " ".join(row.cells["Model"].split()), int(count), during)
+def _machines(name: str, most: int) -> list[str]:
+    """The machine, or each machine of a range as Slurm writes it, such as gpu[01-04,07]."""
+    found = re.fullmatch(r"([^][]*)\[((?:\d{1,9}(?:-\d{1,9})?(?:, ?|(?=\])))+)\]([^][]*)", name, re.ASCII)
+    if not found:
+        return [name]
+    names: list[str] = []
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", found[2]):
+        numbers = range(int(first), int(last or first) + 1)
+        if not 0 < len(numbers) <= most - len(names):
+            raise UserError(f"the range {name!r} runs backwards, or makes over {MOST_MACHINES:,} machines")
+        names += [f"{found[1]}{number:0{len(first)}}{found[3]}" for number in numbers]
+    return names
 
 
 def inventory_of(slots: Iterable[LiveSlot]) -> Inventory:

@@ -8,8 +8,7 @@ from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from condor_gpu_monitor.common.inputs.models import ModelPattern, board_of, words
-from condor_gpu_monitor.leases.lease import gpu_key, same_machine
+from condor_gpu_monitor.common.names import ModelPattern, board_of, gpu_key, model_words, same_machine
 from condor_gpu_monitor.pool.reports.accounts import Account
 from condor_gpu_monitor.pool.reports.capacity.inventory import Installed
 from condor_gpu_monitor.pool.reports.shares import part_of_device
@@ -28,7 +27,9 @@ def _pattern(model: str | None) -> ModelPattern:
 def _family(model: str) -> set[str]:
     """The numbers in a model's name that aren't its size or its socket's."""
     return {
-        it for it in words(model) if re.search(r"\d", it) and not re.match(r"\d\d?g?b?$|\d+gb|sxm|hbm", it)
+        it
+        for it in model_words(model)
+        if re.search(r"\d", it) and not re.match(r"\d\d?g?b?$|\d+gb|sxm|hbm", it)
     }
 
 

@@ -12,8 +12,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import Gpu
+from condor_gpu_monitor.common.names import gpu_key, machine_key, same_machine
 from condor_gpu_monitor.leases.holder import Holder, holder
-from condor_gpu_monitor.leases.lease import Kind, Lease, LeasedGpu, gpu_key, host_key, same_machine
+from condor_gpu_monitor.leases.lease import Kind, Lease, LeasedGpu
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.history.run import JobRun
 from condor_gpu_monitor.pool.reports.leases.spells import Spells
@@ -64,7 +65,7 @@ class Counts:
     def __init__(self, leases: Iterable[Lease], period: Period) -> None:
         on_host = defaultdict(list)
         for lease in leases:
-            on_host[host_key(lease.machine)].append(lease)
+            on_host[machine_key(lease.machine)].append(lease)
         # A lease that names its GPUs still takes them from those that are free for the counts beside it.
         self._counts = {
             host: Spells((*it.window, it) for lease in theirs for it in _counts_of(lease, period))

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from condor_gpu_monitor.common.attributes.reading import nested_ads, number
-from condor_gpu_monitor.leases.lease import Kind, LeasedGpu, gpu_key, host_key, is_like, same_machine
+from condor_gpu_monitor.common.names import gpu_key, machine_key, same_machine
+from condor_gpu_monitor.leases.lease import Kind, LeasedGpu, is_like
 from condor_gpu_monitor.pool.ads.live import LiveSlot
 from condor_gpu_monitor.pool.reports.shares import whole_device
 
@@ -87,13 +88,13 @@ class Machines:
         self._named: dict[str, Machine] = {}
         self.any_enforces = False
         for slot in slots:
-            self._by_host[host_key(slot.machine)].append(slot)
+            self._by_host[machine_key(slot.machine)].append(slot)
             self.any_enforces |= slot.ad.get("gpusleasesenforced") is True
 
     def named(self, name: str) -> Machine:
         """By its short name or its full one."""
         if name not in self._named:
-            slots = self._by_host.get(host_key(name), ())
+            slots = self._by_host.get(machine_key(name), ())
             self._named[name] = Machine(name, [slot for slot in slots if same_machine(slot.machine, name)])
         return self._named[name]
 
