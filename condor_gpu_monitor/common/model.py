@@ -158,6 +158,9 @@ class Reading(NamedTuple):
     memory_holds_cache: bool = False
     checked_up: bool = False  # `gauges` has all of CHECKED_UP that the board gives. They hold until the next
     clock: Clock | None = None  # of a check-up; a slice has its board's
+    # The ways in which a board's driver misleads at present, as docs/health.md lists them. A reading of the
+    # memory alone has None.
+    quirks: Mapping[str, float] | None = None
 
     def unlisted_memory(self) -> float | None:
         """MiB that the device has in use beyond its processes' own figures. None if either is unknown."""

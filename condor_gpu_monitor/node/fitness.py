@@ -9,6 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 NEEDS_RESET = "the GPU needs a reset"
+UNRESPONSIVE = "the driver's calls for the GPU fail"
+# While a large job ends, it can hold the driver's lock for 14 s.
+UNRESPONSIVE_SECONDS = 20.0
 # Our own hold on the driver would block a reset.
 _RESET = "run `condor_gpu_monitor pause`, reset the GPU with `nvidia-smi -r -i INDEX`, and `resume`"
 _REBOOT = "reboot the machine"
@@ -16,7 +19,7 @@ _REPLACE = "have the GPU replaced"
 _COOL = "check the machine's cooling and power supply"
 
 BARRING_XIDS = {
-    **dict.fromkeys((46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158), _RESET),
+    **dict.fromkeys((46, 48, 62, 64, 74, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158), _RESET),
     **dict.fromkeys((79, 151), _REBOOT),
 }
 # By NVML's number. The others, 3 and 5, are about the links between GPUs.
@@ -30,7 +33,7 @@ _BARRING_ACTIONS: dict[float | None, tuple[str, str]] = {
 _SLOWED_MINUTES, _OF_MINUTES = 6, 10
 
 # The figures that `verdict` and `was_reset` look at.
-SIGNS = "energy", "ecc_uncorrected", "recovery_action", "remap_pending", "remap_failed"
+SIGNS = "energy", "ecc_uncorrected", "recovery_action", "remap_pending", "remap_failed", "fabric_down"
 
 
 class Unfit(NamedTuple):
@@ -52,13 +55,22 @@ def verdict(
         return Unfit("xid", f"it had Xid {xid}, and no reset since", BARRING_XIDS[xid])
     if error and error.startswith(NEEDS_RESET):
         return Unfit("needs-reset", "its driver refuses it until it is reset", _RESET)
+    if error and error.startswith(UNRESPONSIVE):
+        return Unfit("failing", f"{error}, while other GPUs answer", f"{_RESET}; if that fails, {_REBOOT}")
+    if figures.get("fabric_down"):
+        cause = "it has not joined its NVLink fabric, so CUDA fails on it"
+        return Unfit("fabric", cause, "see `systemctl status nvidia-fabricmanager`")
     if slowed_for_long:
         cause = f"its hardware slowed it down in {_SLOWED_MINUTES} of the last {_OF_MINUTES} minutes"
         return Unfit("slowdown", cause, _COOL)
     return None
 
 
-def symptoms(figures: Mapping[str, float], max_memory_temperature: float | None) -> Iterator[tuple[str, str]]:
+def symptoms(
+    figures: Mapping[str, float],
+    max_memory_temperature: float | None,
+    quirks: Mapping[str, float] | None = None,
+) -> Iterator[tuple[str, str]]:
     """What an admin should know though it bars no job, each with its remedy."""
     clock = f" to {figures['sm_clock']:.0f} MHz" if "sm_clock" in figures else ""
     if figures.get("throttle_thermal"):
@@ -70,6 +82,30 @@ def symptoms(figures: Mapping[str, float], max_memory_temperature: float | None)
         yield f"its memory is at {celsius:.0f} C, {limit}", "check the machine's cooling"
     if figures.get("remap_pending"):
         yield "a faulty row of its memory waits to be remapped", f"when it is free, {_RESET}"
+    yield from describe_quirks(quirks or {}).values()
+
+
+def describe_quirks(quirks: Mapping[str, float]) -> dict[str, tuple[str, str]]:
+    """By name, each of a `Reading`'s quirks in words, with what the monitor does about it."""
+    found = {}
+    if "stuck_utilization" in quirks:
+        found["stuck_utilization"] = (
+            "it reads 100% busy with no process and no memory in use",
+            "that counts as idle, and ends when a program next opens the GPU",
+        )
+    if lag := quirks.get("sample_lag"):
+        found["sample_lag"] = (
+            f"the clock of its utilization samples is {abs(lag):.1f} s {'behind' if lag > 0 else 'ahead'}",
+            "the monitor corrects for that",
+        )
+    if (ratio := quirks.get("energy_counter_ratio")) is not None:
+        found["energy_counter_ratio"] = (
+            f"its energy counter gives {ratio:.0%} of its power gauge"
+            if ratio
+            else "its energy counter has stopped",
+            "jobs' energy is estimated from the power gauge",
+        )
+    return found
 
 
 def recent_slowdowns(times: Sequence[float], now: float) -> list[float]:

@@ -57,6 +57,7 @@ class _DeviceAdditions(TypedDict, total=False):
     wrong_gpu_processes: list[StaleContext]
     unfit: Optional[UnfitEntry]  # a slice has its board's
     max_memory_temperature: Optional[float]
+    quirks: dict[str, float]  # how its driver misleads at present: see docs/health.md
 
 
 class DeviceEntry(_DeviceAdditions):

@@ -29,6 +29,8 @@ H100 = {"model": "NVIDIA H100 80GB HBM3", "memory": 81559, "reserve": 479, "gpm"
 
 COMPUTE, GRAPHICS, MPS_CLIENT, MPS_SERVER = range(4)
 GPU_IS_LOST, DRIVER_NOT_LOADED, VERSION_MISMATCH = 15, 9, 18
+TIMEOUT, UNKNOWN_ERROR = 10, 999
+XID_EVENT, GPU_UNAVAILABLE_EVENT = 0x8, 0x4000
 IDLE_WATTS, BUSY_WATTS = 50, 250
 SM_PER_BUSY = 0.5
 USUAL_LATENCY = -1  # each call has its own
@@ -92,6 +94,20 @@ class Gpus:
     A board's health has the names of our metrics, as in remap_failed=1 or clock_events=0x48.
     Its `memory_heat` is the degrees that its memory has above the usual.
 
+    These keys of a board make it mislead, as real ones are reported to:
+
+        stuck_since        from this time until its next context, it reads 100% busy
+        module_watts       its energy counter has this much power of other chips in it
+        energy_error       its energy counter is off by this part, as in -0.3
+        energy_frozen_at   its energy counter stops at this time
+        cached_identity    it gives its handle and UUID in spite of its `error`
+        error_after_event  it has this `error` for a client from the moment that client reads an event
+        hides_processes    the driver lists none of its processes, as those of another container
+        empty_sizing       the call for the size of its per-process samples succeeds, with no rows
+        fabric_state       and `fabric_status`, as NVML numbers them
+
+    A negative `step` is a sample clock that lags. The driver's `late` delays the samples themselves.
+
     Calls queue for one lock, across all clients, and sleep for as long as real ones take (nvidia_sim/call.h).
     The driver's `latency` gives every call that many seconds instead, and `start_seconds` delays its start.
     A board's `delay` adds seconds to each of its calls, outside the lock, and `gpm_delay` to its GPM samples.
@@ -149,9 +165,10 @@ class Gpus:
         """Hold the driver's lock, as a large job does while it ends."""
         self.set_driver(stalled_until=boot_time() + seconds)
 
-    def raise_xid(self, number, xid):
+    def raise_xid(self, number, xid, event=XID_EVENT, instance=-1):
+        """`instance` is the MIG GPU instance that the event names."""
         self._xid_counts[number] = self._xid_counts.get(number, 0) + 1
-        self.set(number, xid=xid, xid_count=self._xid_counts[number])
+        self.set(number, xid=xid, event_type=event, event_gi=instance, xid_count=self._xid_counts[number])
 
     def load(self, number, busy, memory, pid=None, kind=COMPUTE, managed=0, since=None):
         """Give a live process, by default this one, a load. In a pool, run `gpu_load` instead."""

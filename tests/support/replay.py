@@ -194,7 +194,7 @@ class Replay:
     def _failure(board, driver, error):
         names = [device.id for device in board.devices] or [board.name]
         return [
-            Reading(name, driver.time, health=error.health, error=str(error), xids=error.xids)
+            Reading(name, driver.time, health=error.health, error=str(error), xids=error.xids.get(name, ()))
             for name in names
         ]
 

@@ -25,7 +25,9 @@ def health_notes(boards: Sequence[tuple[str, DeviceEntry]]) -> Iterator[str]:
     for name, board in boards:
         if unfit := board.get("unfit"):
             yield f"Unfit: {name}: {unfit['cause']}; {unfit['remedy']}"
-        for symptom, remedy in symptoms(board["metrics"], board.get("max_memory_temperature")):
+        for symptom, remedy in symptoms(
+            board["metrics"], board.get("max_memory_temperature"), board.get("quirks")
+        ):
             yield f"Hardware: {name}: {symptom}; {remedy}"
 
 

@@ -7,7 +7,7 @@ makes many slow calls for one reading calls `pulse.beat()` after each, or their 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from condor_gpu_monitor.common.model import FAILING, Device, Reading
@@ -21,7 +21,7 @@ class DeviceError(Exception):
         self.health = health
         self.needs_new_process = needs_new_process
         self.no_hardware = False  # a library is installed for GPUs that this machine doesn't seem to have
-        self.xids: tuple[int, ...] = ()
+        self.xids: Mapping[str, tuple[int, ...]] = {}  # by device id, those that came before the fault
 
 
 class SourceAbsent(DeviceError):

@@ -116,7 +116,7 @@ class Loop:
             self.attempt(self._posted.popleft())
 
 
-class Lane:
+class WorkerThread:
     """A thread for work that may block. Of waiting tasks with one name and key, only the latest runs."""
 
     def __init__(self, loop: Loop, log: Log) -> None:
@@ -172,3 +172,6 @@ class Lane:
                 self._changed.wait_for(lambda: self._tasks)
                 task, self._busy = self._tasks.pop(next(iter(self._tasks))), True
             task()
+
+
+Lane = WorkerThread

@@ -20,7 +20,12 @@ def with_differences(reading: Reading, before: DeviceState) -> Reading:
     if "clock_events" in gauges:
         reading = reading._replace(clock=Clock(int(gauges["clock_events"]), gauges.get("sm_clock")))
     # A new worker has no earlier counter reading to make a span from.
-    if "energy" in gauges and "power" not in reading.spans and before.energy:
+    if (
+        "energy" in gauges
+        and "power" not in reading.spans
+        and before.energy
+        and "power" not in reading.reasons
+    ):
         seconds, joules = reading.time - before.energy[0], gauges["energy"] - before.energy[1]
         if _SHORTEST_ENERGY_BRIDGE < seconds < _LONGEST_ENERGY_BRIDGE and 0 < joules < MOST_WATTS * seconds:
             bridge = Span(before.energy[0], reading.time, joules / seconds)
@@ -32,6 +37,8 @@ def as_its_board(reading: Reading, board: Reading) -> Reading:
     """A slice's reading, with its board's power, clock and ECC errors."""
     if "power" in board.spans and "power" not in reading.spans:
         reading = reading._replace(spans={**reading.spans, "power": board.spans["power"]})
+    if "power" in board.reasons:
+        reading = reading._replace(reasons={**reading.reasons, "power": board.reasons["power"]})
     if board.clock:
         reading = reading._replace(clock=board.clock)
     if board.new_ecc_errors:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import CHECKED_UP, IDLE_BELOW, OK, Device, GpuProcess, Reading
 from condor_gpu_monitor.node.sampling.hardware import Hardware
@@ -27,7 +29,9 @@ class DeviceState:
         self.energy: tuple[float, float] | None = None  # the time and value of the last counter reading
         self.ecc_counter: tuple[float, float] | None = None  # the same
         self.sm_idle_since: float | None = None
-        self.hardware = Hardware()  # a slice's stays empty
+        self.hardware = Hardware()  # a slice's has only the Xids that name it
+        self.quirks: Mapping[str, float] = {}  # as in `Reading`
+        self.failing_since: float | None = None  # while the driver answers for other GPUs
         self._checkup: dict[str, float] = {}
         self._checked_up_at = 0.0
         self._reserve = 0.0
@@ -57,16 +61,20 @@ class DeviceState:
         if reading.health != OK:
             self._sums, self._gauges, self.metrics, self.processes, self.sm_idle_since = {}, {}, {}, (), None
             self._peak = self.memory_peak = None
+            self.quirks = {}
             return
         self.updated, self.source = reading.time, reading.source
         self.processes = reading.processes or ()
         self._gauges.update(reading.gauges)
+        if reading.quirks is not None:
+            self.quirks = reading.quirks
         if reading.checked_up:
             self._checkup = {name: reading.gauges[name] for name in CHECKED_UP if name in reading.gauges}
             self._checked_up_at = reading.time
         self._reasons.update(reading.reasons)
         if "energy" in reading.gauges:
-            self.energy = reading.time, reading.gauges["energy"]
+            is_wrong = "energy_counter_ratio" in self.quirks
+            self.energy = None if is_wrong else (reading.time, reading.gauges["energy"])
         if "ecc_uncorrected" in reading.gauges:
             self.ecc_counter = reading.time, reading.gauges["ecc_uncorrected"]
         if "memory_used" in reading.gauges:

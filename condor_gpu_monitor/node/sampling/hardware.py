@@ -13,13 +13,19 @@ class Hardware:
         self.slowed_at: list[float] = []
         self.slowed_for_long = False
         self.dead_of: str | None = None  # an error that only a reset ends
+        self.resets = 0  # that this monitor has seen
         self.unfit: fitness.Unfit | None = None
 
     def add(self, reading: Reading) -> None:
         """Only check-ups, Xids and changes of health can tell anything."""
         if reading.health == OK:
             signs = {name: reading.gauges[name] for name in fitness.SIGNS if name in reading.gauges}
+            if reading.quirks is not None:
+                signs["fabric_down"] = reading.quirks.get("fabric_down", 0)
+            if (self.dead_of or "").startswith(fitness.UNRESPONSIVE):
+                self.dead_of = None  # It may have come back without a reset.
             if self.dead_of or fitness.was_reset(self.signs, signs):
+                self.resets += 1
                 # A failure to remap is for life, and can't be read while there are MIG instances.
                 self.signs = {name: value for name, value in self.signs.items() if name == "remap_failed"}
                 self.xids, self.dead_of = [], None
@@ -33,8 +39,13 @@ class Hardware:
         self.xids += [x for x in reading.xids if x in fitness.BARRING_XIDS and x not in self.xids]
         self._judge()
 
+    def note_unresponsive(self, error: str) -> None:
+        """The driver has failed its calls for too long. It is unfit until it answers again."""
+        self.dead_of = self.dead_of or error
+        self._judge()
+
     def forgive(self) -> None:
-        """An admin says that its Xids need no reset."""
+        """Forget its Xids, after a reset or on an admin's word."""
         self.xids = []
         self._judge()
 

@@ -8,6 +8,7 @@ from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import LOST, NO_DRIVER, OK, STARTING, Device, Reading
 from condor_gpu_monitor.node.devices import SOURCES
 from condor_gpu_monitor.node.devices.ids import resolve
+from condor_gpu_monitor.node.fitness import UNRESPONSIVE, UNRESPONSIVE_SECONDS, Unfit
 from condor_gpu_monitor.node.runtime.log import Log
 from condor_gpu_monitor.node.sampling.counters import as_its_board, with_differences
 from condor_gpu_monitor.node.sampling.device_state import DeviceState
@@ -43,6 +44,15 @@ class Inventory:
 
     def board_of(self, state: DeviceState) -> DeviceState:
         return self.states.get(state.device.parent_id or "", state)
+
+    def unfit_of(self, state: DeviceState) -> Unfit | None:
+        """Why a device should get no new job: its board's verdict, or else its own as a slice."""
+        return self.board_of(state).hardware.unfit or state.hardware.unfit
+
+    def unfit_unnamed(self) -> Unfit | None:
+        """The verdict on a GPU that failed before it could give its UUID, if there is one."""
+        unnamed = (state for state in self.states.values() if state.device.id == state.board)
+        return next(filter(None, (state.hardware.unfit for state in unnamed)), None)
 
     def why_unresolved(self) -> str:
         """An id may name a device that can't be listed now."""
@@ -147,7 +157,7 @@ class Inventory:
                 reading = as_its_board(reading, boards[state.device.parent_id])
             reading = self._cut(reading)
             changed = (state.health, state.error) != (reading.health, reading.error)
-            if (changed or reading.checked_up or reading.xids) and not state.device.parent_id:
+            if changed or reading.checked_up or reading.xids or reading.health != OK:
                 self._follow_hardware(state, reading)
             if changed:
                 self.version += 1
@@ -165,16 +175,54 @@ class Inventory:
 
     def _follow_hardware(self, state: DeviceState, reading: Reading) -> None:
         before = state.hardware.unfit
-        state.hardware.add(reading)
+        if state.device.parent_id:
+            self._follow_slice(state, reading)
+        else:
+            self._follow_board(state, reading)
         if (unfit := state.hardware.unfit) != before:
             self.version += 1
             words = f"unfit for new jobs: {unfit.cause}; {unfit.remedy}" if unfit else "fit for jobs again"
             self._log.note(_label(state), words)
 
+    def _follow_slice(self, state: DeviceState, reading: Reading) -> None:
+        board = self.board_of(state).hardware
+        if own := tuple(xid for xid in reading.xids if xid not in board.xids):
+            state.hardware.add(Reading(reading.device_id, reading.time, xids=own))
+
+    def _follow_board(self, state: DeviceState, reading: Reading) -> None:
+        resets = state.hardware.resets
+        state.hardware.add(reading)
+        for piece in self._of_board(state.board):
+            if piece.device.parent_id:
+                # With the board's counter, a later monitor can tell whether there has been a reset since.
+                piece.hardware.signs = {k: v for k, v in state.hardware.signs.items() if k == "energy"}
+                if piece.hardware.xids and state.hardware.resets != resets:
+                    piece.hardware.forgive()
+                    self.version += 1
+        # If every GPU fails, the driver is at fault.
+        error = reading.error or ""
+        if not (error.startswith(UNRESPONSIVE) and self._another_answers(state, reading.time)):
+            state.failing_since = None
+        elif state.failing_since is None:
+            state.failing_since = reading.time
+        elif reading.time - state.failing_since >= UNRESPONSIVE_SECONDS:
+            state.hardware.note_unresponsive(error)
+
+    def _another_answers(self, state: DeviceState, now: float) -> bool:
+        """Whether another GPU of the same driver is being read without fault."""
+        return any(
+            other.health == OK and now - other.answered < _SILENT_AFTER
+            for other in self.states.values()
+            if other.board != state.board and other.device.vendor == state.device.vendor
+        )
+
     def _failures(self, states: Iterable[DeviceState], fault: Fault) -> list[Reading]:
         now = clock.now()
         return [
-            Reading(s.device.id, now, health=fault.health, error=fault.error, xids=fault.xids) for s in states
+            Reading(
+                s.device.id, now, health=fault.health, error=fault.error, xids=fault.xids.get(s.device.id, ())
+            )
+            for s in states
         ]
 
     def _of_board(self, board: str) -> list[DeviceState]:

@@ -27,7 +27,7 @@ class Request(NamedTuple):
 class Fault(NamedTuple):
     health: str
     error: str | None = None
-    xids: tuple[int, ...] = ()
+    xids: Mapping[str, tuple[int, ...]] = {}  # by device id
 
 
 class Report:

@@ -20,7 +20,7 @@ from condor_gpu_monitor.node.devices.amd import source as amd
 from condor_gpu_monitor.node.devices.nvidia import gpm
 from condor_gpu_monitor.node.devices.nvidia.counters import Counters
 from condor_gpu_monitor.node.devices.nvidia.dcgm_doubts import StoppedProfiler
-from condor_gpu_monitor.node.devices.nvidia.errors import Calls, Missing
+from condor_gpu_monitor.node.devices.nvidia.errors import Calls, Unavailable
 from tests.node.devices.readings import Bench, mean, spans_of
 from tests.support import cards
 from tests.support.nvidia import A100, H100, T4, Gpus, sliced
@@ -127,7 +127,7 @@ def test_what_was_not_supported_is_asked_again_after_some_minutes(loop, monkeypa
 )
 def test_only_a_refused_gpm_gives_way_to_dcgm_and_only_for_a_while(loop, monkeypatch, reason, code, sources):
     monkeypatch.setattr(pynvml, "nvmlGpmSampleAlloc", object)
-    errors = [Missing(reason, code)]
+    errors = [Unavailable(reason, code)]
 
     def sample(buffer):
         if errors:

@@ -7,7 +7,7 @@ from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.node.runtime.backoff import Backoff
 from condor_gpu_monitor.node.runtime.budget import Budget
-from condor_gpu_monitor.node.runtime.loop import Lane, Loop
+from condor_gpu_monitor.node.runtime.loop import Loop, WorkerThread
 from tests.support.fake_loop import FakeLog
 
 
@@ -41,7 +41,7 @@ def test_a_failing_action_is_an_internal_error_and_the_others_go_on(loop):
 )
 def test_a_lanes_failure_is_a_problem_until_it_works(loop, error, internal):
     loop.log.expects_errors, results = True, []
-    lane = Lane(loop, loop.log)
+    lane = WorkerThread(loop, loop.log)
     lane.submit("disk", raising(error), results.append)
     loop.advance()
     assert (list(loop.log.problems), loop.log.internal_errors) == (["disk"], internal)
@@ -52,7 +52,7 @@ def test_a_lanes_failure_is_a_problem_until_it_works(loop, error, internal):
 
 def test_of_waiting_tasks_with_one_name_and_key_only_the_latest_runs(loop):
     loop.lane_seconds, results = 2, []
-    lane = Lane(loop, loop.log)
+    lane = WorkerThread(loop, loop.log)
     for key, value in ("a", 1), ("b", 2), ("a", 3):
         lane.submit("write", lambda value=value: value, results.append, key)
     loop.advance(3)
@@ -64,7 +64,7 @@ def test_of_waiting_tasks_with_one_name_and_key_only_the_latest_runs(loop):
 def test_a_real_lane_works_on_its_own_thread_and_answers_on_the_loops():
     log, threads = FakeLog(), []
     loop = Loop(log)
-    Lane(loop, log).submit(
+    WorkerThread(loop, log).submit(
         "ask",
         threading.get_ident,
         lambda theirs: (threads.extend([theirs, threading.get_ident()]), loop.stop()),

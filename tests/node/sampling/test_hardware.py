@@ -53,7 +53,7 @@ def node(loop):
         ({"remap_failed": 1}, "remap-failed"),
         *[({"recovery_action": action}, "recovery-action") for action in (1, 2, 4)],
         *[({"xids": (13, xid)}, "xid") for xid in (48, 79, 95, 119)],
-        ({"xids": (13, 31, 43, 63, 92, 94, 999)}, None),
+        ({"xids": (13, 31, 43, 63, 92, 94, 109, 999)}, None),
         ({"recovery_action": 3}, None),
         ({"remap_pending": 1, "remapped_uncorrected": 8, "ecc_uncorrected": 5, "pcie_replays": 9999}, None),
         ({"throttle_hardware": 1, "memory_temperature": 120}, None),
@@ -92,7 +92,7 @@ def test_an_xid_outlasts_the_monitor_and_ends_on_an_admins_word(node):
 def test_a_board_that_answers_again_has_been_reset(node):
     assert node.fail(FAILING, NEEDS_RESET) == "needs-reset"
     assert node.check_up() is None
-    assert node.fail(LOST, "lost", (79,)) == "xid"
+    assert node.fail(LOST, "lost", {BOARD.id: (79,)}) == "xid"
     assert node.check_up() is None
 
 

@@ -31,6 +31,8 @@ void leave(int *);
     __attribute__((cleanup(leave))) int entry_error = enter(d, usual_ms); \
     if (entry_error) return entry_error
 #define ENTER(d) ENTER_FOR(d, OTHER_MS)
+/* For calls that the library may answer from its memory, whatever has become of the GPU. */
+#define ENTER_CACHED(d) ENTER((d)->cached_identity ? NULL : (d))
 /* For calls that a MIG slice's handle doesn't take. */
 #define ENTER_BOARD_FOR(d, usual_ms) \
     ENTER_FOR(d, usual_ms); \

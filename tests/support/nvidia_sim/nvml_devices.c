@@ -24,7 +24,7 @@ API int nvmlDeviceGetCount_v2(unsigned *count) {
 API int nvmlDeviceGetHandleByIndex_v2(unsigned index, struct device **out) {
     { ENTER(NULL); *out = board_at(index); }
     if (!*out) return INVALID_ARGUMENT;
-    ENTER(*out);
+    ENTER_CACHED(*out);
     return SUCCESS;
 }
 
@@ -40,7 +40,7 @@ API int nvmlDeviceGetHandleByUUID(const char *uuid, struct device **out) {
     return *out ? SUCCESS : NOT_FOUND;
 }
 
-API int nvmlDeviceGetUUID(struct device *d, char *out, unsigned size) { ENTER(d); return copy(out, size, d->uuid); }
+API int nvmlDeviceGetUUID(struct device *d, char *out, unsigned size) { ENTER_CACHED(d); return copy(out, size, d->uuid); }
 
 API int nvmlDeviceGetName(struct device *d, char *out, unsigned size) {
     ENTER(d);
@@ -126,6 +126,18 @@ API int nvmlDeviceGetNumaNodeId(struct device *d, unsigned *node) {
     *node = d->numa;
     return d->numa ? SUCCESS : NOT_SUPPORTED;
 }
+
+struct fabric {
+    unsigned char cluster[16];
+    unsigned status, clique;
+    unsigned char state;
+};
+
+API int nvmlDeviceGetGpuFabricInfo(struct device *d, struct fabric *out) {
+    ENTER_BOARD(d);
+    *out = (struct fabric){.status = d->fabric_status, .state = d->fabric_state};
+    return SUCCESS;
+}
 #endif
 
 API int nvmlDeviceGetEccMode(struct device *d, int *current, int *pending) {
@@ -171,28 +183,46 @@ API int nvmlDeviceGetAttributes_v2(struct device *d, struct attributes *out) {
 }
 API int nvmlDeviceGetAttributes(struct device *d, struct attributes *out) { return nvmlDeviceGetAttributes_v2(d, out); }
 
-/* An event set holds, for each device, the number of Xids delivered plus one; 0 if not registered. */
+#define XID_EVENT 0x8
+#ifdef OLD_DRIVER
+#define SUPPORTED_EVENTS 0x1FULL
+#else
+#define SUPPORTED_EVENTS 0xC01FULL
+#endif
+
+/* An event set has one of these for each device. */
+struct registration {
+    u64 types;
+    int seen;
+};
+
 struct event {
     struct device *device;
     u64 type, data;
     unsigned gi, ci;
 };
 
-API int nvmlEventSetCreate(int **set) { ENTER(NULL); *set = calloc(MAX_DEVICES, sizeof(int)); return SUCCESS; }
-API int nvmlEventSetFree(int *set) { free(set); return SUCCESS; }
+GETTER(nvmlDeviceGetSupportedEventTypes, u64, SUPPORTED_EVENTS)
+API int nvmlEventSetCreate(struct registration **set) { ENTER(NULL); *set = calloc(MAX_DEVICES, sizeof **set); return SUCCESS; }
+API int nvmlEventSetFree(struct registration *set) { free(set); return SUCCESS; }
 
-API int nvmlDeviceRegisterEvents(struct device *d, u64 types, int *set) {
+API int nvmlDeviceRegisterEvents(struct device *d, u64 types, struct registration *set) {
     ENTER_BOARD(d);
-    if (types & 8) set[d - devices] = d->xid_count + 1;
+    if (types & ~SUPPORTED_EVENTS) return NOT_SUPPORTED;
+    set[d - devices] = (struct registration){types, d->xid_count};
     return SUCCESS;
 }
 
-API int nvmlEventSetWait_v2(int *set, struct event *out, unsigned milliseconds) {
+/* Only an Xid event carries a number. */
+API int nvmlEventSetWait_v2(struct registration *set, struct event *out, unsigned milliseconds) {
     ENTER(NULL);
     for (int i = 0; devices[i].uuid[0]; i++) {
-        if (!set[i] || set[i] > devices[i].xid_count) continue;
-        set[i]++;
-        *out = (struct event){&devices[i], 8, devices[i].xid, ~0u, ~0u};
+        struct device *d = &devices[i];
+        u64 type = d->event_type;
+        if (!(set[i].types & type) || set[i].seen >= d->xid_count) continue;
+        set[i].seen++;
+        *out = (struct event){d, type, type == XID_EVENT ? d->xid : 0, (int)d->event_gi, ~0u};
+        if (d->error_after_event) d->error = d->error_after_event;
         return SUCCESS;
     }
     return TIMEOUT;

@@ -7,10 +7,19 @@
 
 /* Slot k of the ring ends at k periods after a phase that differs by device. */
 static double slot_end(const struct device *d, long k) { return (k + fmod((d - devices) * 0.37, 1)) * d->period; }
-static long newest_slot(const struct device *d) { return floor((now() - slot_end(d, 0)) / d->period); }
+static long newest_slot(const struct device *d) { return floor((now() - driver.late - slot_end(d, 0)) / d->period); }
+
+/* The seconds in which the GPU reads as busy with no work: from `stuck_since` until the next context. */
+static double stuck_between(const struct device *d, double start, double end) {
+    struct stretch stuck = {.start = d->stuck_since, .end = FOREVER};
+    for (int i = 0; i < d->stretch_count; i++)
+        if (d->stretches[i].start > stuck.start) stuck.end = fmin(stuck.end, d->stretches[i].start);
+    return d->stuck_since ? overlap(&stuck, start, end) : 0;
+}
 
 static unsigned slot_percent(const struct device *d, long k) {
-    return lround(100 * fmin(1, busy_between(d, slot_end(d, k - 1), slot_end(d, k)) / d->period));
+    double start = slot_end(d, k - 1), end = slot_end(d, k);
+    return lround(100 * fmin(1, (busy_between(d, start, end) + stuck_between(d, start, end)) / d->period));
 }
 
 static u64 timestamp(const struct device *d, long k) {
@@ -86,6 +95,7 @@ struct process_sample {
 API int nvmlDeviceGetProcessUtilization(struct device *d, struct process_sample *out, unsigned *count, u64 since) {
     ENTER_BOARD_FOR(d, out ? PROCESS_SAMPLES_MS : RATES_MS);
     if (d->mig || d->no_samples) return NOT_SUPPORTED;
+    if (d->empty_sizing && !out) return *count = 0, SUCCESS;
     if (!out || *count < 100) return *count = 100, INSUFFICIENT_SIZE;
     long newest = newest_slot(d), oldest = oldest_slot_after(d, newest, since);
     *count = 0;
@@ -98,7 +108,7 @@ API int nvmlDeviceGetProcessUtilization(struct device *d, struct process_sample 
         out[row].sm += slot_percent(d, k);
     }
     for (unsigned row = 0; row < *count; row++) out[row].sm = lround((double)out[row].sm / (newest - oldest + 1));
-    if (!*count) return NOT_FOUND;
+    if (!*count || d->hides_processes) return NOT_FOUND;
     /* Real drivers add rows with impossible pids, values over 100 and old timestamps. */
     out[(*count)++] = (struct process_sample){0, timestamp(d, newest), 55};
     out[(*count)++] = (struct process_sample){out[0].pid, timestamp(d, newest), 4000};
@@ -151,7 +161,7 @@ static int list_processes(struct device *d, int kind, unsigned *count, struct pr
     ENTER_FOR(d, PROCESS_LIST_MS);
     unsigned room = out ? *count : 0;
     *count = 0;
-    for (struct device *part = d->mig ? devices : d; part->uuid[0]; part++) {
+    for (struct device *part = d->mig ? devices : d; part->uuid[0] && !d->hides_processes; part++) {
         if (shows_on(part, d)) {
             if (part != d) end_dead_processes(part);
             for (struct stretch *s = part->stretches; s < part->stretches + part->stretch_count; s++) {
@@ -186,7 +196,9 @@ static double joules_until(struct device *d, double end) {
 
 API int nvmlDeviceGetTotalEnergyConsumption(struct device *d, u64 *millijoules) {
     ENTER_BOARD_FOR(d, ENERGY_MS);
-    *millijoules = d->junk ? 0x7ffffffffffffff2ULL : (u64)(1000 * joules_until(d, now()));
+    double time = d->energy_frozen_at ? fmin(now(), d->energy_frozen_at) : now();
+    double joules = joules_until(d, time) * (1 + d->energy_error) + d->module_watts * (time - driver.loaded);
+    *millijoules = d->junk ? 0x7ffffffffffffff2ULL : (u64)(1000 * joules);
     return d->no_samples ? NOT_SUPPORTED : SUCCESS;
 }
 

@@ -28,11 +28,14 @@ static const struct field device_fields[] = {
     D(period), D(error), D(hang), D(junk), D(silent), D(no_memory), D(no_samples), D(gpm_error),
     D(sm_scale), D(ecc), D(xid), D(xid_count), D(created), D(delay), D(gpm_delay), D(numa),
     D(clock_events), D(recovery_action), D(pcie_replays), D(memory_heat), D(no_fields),
-    D(remapped_corrected), D(remapped_uncorrected), D(remap_pending), D(remap_failed), {0}};
+    D(remapped_corrected), D(remapped_uncorrected), D(remap_pending), D(remap_failed),
+    D(stuck_since), D(module_watts), D(energy_error), D(energy_frozen_at), D(cached_identity), D(event_type),
+    D(event_gi), D(error_after_event), D(fabric_state), D(fabric_status), D(hides_processes), D(empty_sizing), {0}};
 static const struct field driver_fields[] = {
     TEXT(driver, version), TEXT(driver, clock), NUMBER(driver, error), NUMBER(driver, hang),
     NUMBER(driver, step), NUMBER(driver, even), NUMBER(driver, loaded), NUMBER(driver, per_ci_gpm),
-    NUMBER(driver, latency), NUMBER(driver, spins), NUMBER(driver, stalled_until), NUMBER(driver, start_seconds), {0}};
+    NUMBER(driver, latency), NUMBER(driver, spins), NUMBER(driver, stalled_until), NUMBER(driver, start_seconds),
+    NUMBER(driver, late), {0}};
 
 double now(void) {
     struct timespec t;

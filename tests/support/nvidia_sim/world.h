@@ -24,6 +24,8 @@ struct device {
     double gpm_error, sm_scale, ecc, xid, xid_count, created, delay, gpm_delay, numa;
     double clock_events, recovery_action, pcie_replays, memory_heat, no_fields;
     double remapped_corrected, remapped_uncorrected, remap_pending, remap_failed;
+    double stuck_since, module_watts, energy_error, energy_frozen_at, cached_identity;
+    double event_type, event_gi, error_after_event, fabric_state, fabric_status, hides_processes, empty_sizing;
     double reset_at, busy_at_reset;
     struct stretch *stretches;
     int stretch_count;
@@ -32,7 +34,7 @@ struct device {
 
 struct driver {
     char version[96], clock[96];
-    double error, hang, step, even, loaded, per_ci_gpm, latency, spins, stalled_until, start_seconds;
+    double error, hang, step, even, loaded, per_ci_gpm, latency, spins, stalled_until, start_seconds, late;
 };
 
 extern struct device devices[MAX_DEVICES];

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 import pynvml
 
 from condor_gpu_monitor.common.host import clock
-from condor_gpu_monitor.common.model import Device, Expectation, Reading
+from condor_gpu_monitor.common.model import FAILING, Device, Expectation, Reading, Span
+from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.devices import pulse
 from condor_gpu_monitor.node.devices.nvidia import gpm
 from condor_gpu_monitor.node.devices.nvidia.checkup import Checkups, limits
 from condor_gpu_monitor.node.devices.nvidia.counters import Counters
 from condor_gpu_monitor.node.devices.nvidia.errors import Calls, device_error
+from condor_gpu_monitor.node.devices.nvidia.events import Events
 from condor_gpu_monitor.node.devices.nvidia.memory import has_numa_memory, read_memory
-from condor_gpu_monitor.node.devices.nvidia.sensors import Sensors
+from condor_gpu_monitor.node.devices.nvidia.power import PowerMeter, SteadyLoad
 from condor_gpu_monitor.node.devices.nvidia.slices import Slices
 from condor_gpu_monitor.node.devices.nvidia.whole import WholeGpu
 from condor_gpu_monitor.node.devices.protocol import DeviceError
@@ -35,11 +38,12 @@ class NvmlBoard:
         self._dcgm = dcgm if profiling else None
         self._calls = Calls()
         self._handle: Any = None
-        self._sensors: Sensors | None = None
+        self._events: Events | None = None
+        self._power = PowerMeter(self._calls)
         self._checkups = Checkups(self._calls)
         self._whole = WholeGpu(self._calls, driver_version)
         self._slices = Slices(self._calls, self._dcgm, self._has_gpm)
-        self._holds_cache = False
+        self._holds_cache = self._fabric_is_down = False
 
     @property
     def warning(self) -> str | None:
@@ -57,11 +61,7 @@ class NvmlBoard:
         self._checkups.want()
 
     def has_news(self, expected: Expectation) -> bool:
-        if (
-            self._handle is None
-            or self._holds_cache
-            or not (self._sensors and self._sensors.has_energy_counter)
-        ):
+        if self._handle is None or self._holds_cache or self._power.needs_every_poll:
             return True
         try:
             if self.devices[0].partitioned:
@@ -69,6 +69,7 @@ class NvmlBoard:
             used = read_memory(self._calls, self._handle)[0].get("memory_used")
             if used is None or used != self._whole.processes.memory_used:
                 return True
+            self._whole.stuck.note_look()
             return self._whole.utilization.strays_from(self._handle, expected)
         except DeviceError:
             return True
@@ -86,16 +87,17 @@ class NvmlBoard:
         except (pynvml.NVMLError, DeviceError) as error:
             self._handle, self._whole.failed_at = None, clock.now()
             fault = error if isinstance(error, DeviceError) else device_error(error)
-            fault.xids = self._last_words()
+            if self._events:
+                # The Xid that announces a lost GPU may come only once it is lost.
+                with contextlib.suppress(DeviceError):
+                    self._events.poll()
+                fault.xids = self._take_xids()
             raise fault from None
         return readings
 
-    def _last_words(self) -> tuple[int, ...]:
-        """The Xid that announces a lost GPU can only be read once it is lost."""
-        try:
-            return tuple(xid for xid, _ in self._sensors.xids()) if self._sensors else ()
-        except DeviceError:
-            return ()
+    def _take_xids(self) -> dict[str, tuple[int, ...]]:
+        xids = self._events.take_xids() if self._events else []
+        return self._slices.share_out(self.devices[0], xids) if xids else {}
 
     def _attach(self) -> None:
         handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
@@ -120,13 +122,13 @@ class NvmlBoard:
             **limits(self._calls, handle),
         )
         self.devices = (board, *self.devices[1:])
-        for part in self._sensors, self._slices:
+        for part in self._events, self._slices:
             if part:
                 part.close()
-        self._sensors = None
-        self._sensors = Sensors(self._calls, handle)
+        self._events, self._power = None, PowerMeter(self._calls)
+        self._events = Events(self._calls, handle)
         self._checkups.want()
-        self._holds_cache = has_numa_memory(self._calls, handle)
+        self._holds_cache = self._whole.holds_cache = has_numa_memory(self._calls, handle)
         self._handle = handle
 
     def _read_memory(self) -> list[Reading]:
@@ -143,16 +145,19 @@ class NvmlBoard:
         )
 
     def _read(self, thorough: bool) -> list[Reading]:
-        assert self._sensors
+        assert self._events
         handle = self._handle
         # At a run's start or end, each moment that the counter waits blurs the edge.
         gauges: dict[str, float] = {}
-        power = self._sensors.power(handle, gauges)
+        self._power.read_counter(handle, gauges)
         began = clock.now()
         checks_up = thorough and self._checkups.is_due(began, gauges.get("energy"))
         if checks_up:
             self._follow_mig_mode()
         memory, memory_reason = read_memory(self._calls, handle)
+        if memory_reason == FAILING and self._power.is_failing:
+            # The library may still give a dead GPU's UUID from its own memory.
+            raise pynvml.NVMLError(self._calls.last_error)
         gauges.update(memory)
         now, board = clock.now(), self._follow_size(gauges.get("memory_total"))
         reasons = {"memory_used": memory_reason} if memory_reason else {}
@@ -160,23 +165,35 @@ class NvmlBoard:
         listed = not board.partitioned and self._whole.list_processes(
             handle, gauges.get("memory_used"), anyway
         )
-        spans = {"power": power} if power else {}
         if thorough:
             self._follow_layout()
+        spans: dict[str, tuple[Span, ...]] = {}
         processes = (
             None if board.partitioned else self._whole.read(handle, thorough, listed, spans, gauges, reasons)
         )
-        slices = self._slices.read(thorough, anyway, power) if board.partitioned else []
-        xids = self._sensors.xids() if thorough else []
-        checks_up = checks_up or bool(xids)
+        power = self._power.spans(handle, gauges, SteadyLoad() if board.partitioned else self._whole.load)
+        if power:
+            spans["power"] = power
+        if board.partitioned:
+            slices, source, quirks = self._slices.read(thorough, anyway, power), "", {}
+        else:
+            self._whole.apportion(handle, spans)
+            slices, source, quirks = [], "nvml", self._whole.quirks()
+        if (ratio := self._power.check.ratio) is not None:
+            reasons["power"], quirks["energy_counter_ratio"] = str(Reason.ENERGY_ESTIMATED), round(ratio, 2)
+        if thorough and self._events.poll():
+            checks_up = True
         if checks_up:
             self._checkups.read(handle, began, gauges)
-        source = "" if board.partitioned else "nvml"
-        reading = Reading(board.id, now, spans, gauges, processes, source, reasons, checked_up=checks_up)
-        if xids:
-            reading = reading._replace(xids=tuple(xid for xid, _ in xids))
-            slices = self._slices.with_xids(slices, xids)
-        return self._marked([reading, *slices])
+            self._fabric_is_down = self._checkups.fabric_is_down(handle)
+        if self._fabric_is_down:
+            quirks["fabric_down"] = 1
+        reading = Reading(
+            board.id, now, spans, gauges, processes, source, reasons, checked_up=checks_up, quirks=quirks
+        )
+        readings = self._marked([reading, *slices])
+        xids = self._take_xids()
+        return [r._replace(xids=xids[r.device_id]) for r in readings] if xids else readings
 
     def _marked(self, readings: list[Reading]) -> list[Reading]:
         return [r._replace(memory_holds_cache=True) for r in readings] if self._holds_cache else readings

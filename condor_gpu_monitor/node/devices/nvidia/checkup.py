@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import struct
+from ctypes import byref
 from typing import Any
+
+import pynvml
 
 from condor_gpu_monitor.common.model import MOST_WATTS, THROTTLES
 from condor_gpu_monitor.node.devices.nvidia.errors import Calls
@@ -16,6 +19,7 @@ _CHIP_SENSOR, _SM_CLOCK, _MEMORY_LIMIT = 0, 1, 2
 # NVML's and DCGM's markers for "no value" start here.
 _BLANK = 0x7FFFFFF0
 _HOTTEST = 200
+_FABRIC_COMPLETED, _SUCCESS_OR_NOT_SUPPORTED = 3, (0, 3)
 
 # By NVML's field: the metric, the factor to its unit, and the least and most that are believed.
 # A board with no sensor in its memory may answer 0.
@@ -53,6 +57,7 @@ class Checkups:
         self._energy: tuple[float, float] | None = None  # the time and joules of the last `is_due`
         self._watts: float | None = None
         self._checked_watts: float | None = None
+        self._has_fabric = hasattr(pynvml, "c_nvmlGpuFabricInfo_t")
 
     def want(self) -> None:
         self._due = float("-inf")
@@ -92,3 +97,14 @@ class Checkups:
                 if least <= value <= most:
                     gauges[name] = value * factor
         self._due, self._checked_watts = now + _EVERY, self._watts
+
+    def fabric_is_down(self, handle: Any) -> bool:
+        """Whether the GPU waits for the fabric manager. It then reads as healthy, but CUDA fails on it."""
+        if not self._has_fabric:
+            return False
+        info = pynvml.c_nvmlGpuFabricInfo_t()
+        if self._calls.maybe("nvmlDeviceGetGpuFabricInfo", handle, byref(info)) is None:
+            return False
+        self._has_fabric = bool(info.state)
+        is_ready = info.state == _FABRIC_COMPLETED and info.status in _SUCCESS_OR_NOT_SUPPORTED
+        return self._has_fabric and not is_ready

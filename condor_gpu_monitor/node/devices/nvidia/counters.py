@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import Device, Span
-from condor_gpu_monitor.node.devices.nvidia.errors import ASK_AGAIN_SECONDS, Calls, Missing
+from condor_gpu_monitor.node.devices.nvidia.errors import ASK_AGAIN_SECONDS, Calls, Unavailable
 from condor_gpu_monitor.node.devices.nvidia.gpm import Gpm
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Counters:
     ) -> None:
         try:
             self._gpm = Gpm(calls, gpm_sample) if gpm_sample else None
-        except Missing:
+        except Unavailable:
             self._gpm = None
         self._dcgm = dcgm
         self._place = board, instance_id

@@ -11,7 +11,7 @@ from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import FAILING, LOST, NO_DRIVER
 from condor_gpu_monitor.node.devices import pulse
 from condor_gpu_monitor.node.devices.protocol import DeviceError
-from condor_gpu_monitor.node.fitness import NEEDS_RESET
+from condor_gpu_monitor.node.fitness import NEEDS_RESET, UNRESPONSIVE
 
 NOT_FOUND = 6
 _NO_PERMISSION = 4
@@ -38,15 +38,21 @@ _DEVICE_FAULTS = {
 }
 
 
+# TIMEOUT and UNKNOWN. From one call they cost one figure, but a dead GPU may give them to every call.
+_NO_ANSWER = 10, 999
+
+
 def device_error(error: Any) -> DeviceError:
     code = error.value
     if code in _DRIVER_FAULTS:
         return DeviceError(f"{_DRIVER_FAULTS[code]} (NVML error {code})", NO_DRIVER, needs_new_process=True)
+    if code in _NO_ANSWER:
+        return DeviceError(f"{UNRESPONSIVE} (NVML error {code})")
     health, cause = _DEVICE_FAULTS.get(code, (FAILING, f"the driver answers: {error}"))
     return DeviceError(f"{cause} (NVML error {code})", health)
 
 
-class Missing(Exception):
+class Unavailable(Exception):
     """One figure can't be had. `reason` is its code."""
 
     def __init__(self, reason: str, code: int) -> None:
@@ -61,19 +67,20 @@ class Calls:
     def __init__(self) -> None:
         self._unsupported: dict[tuple[str, int], tuple[int, float]] = {}  # the code, and until when
         self.answered = False
+        self.last_error = 0  # NVML's code
 
     def maybe(self, name: str, *arguments: Any) -> Any:
         """The result of pynvml's function `name`, or None if the figure can't be had, or DeviceError."""
         return self._call(name, arguments)[1]
 
     def need(self, name: str, *arguments: Any) -> Any:
-        """The same, with Missing for None."""
+        """The same, with Unavailable for None."""
         code, result = self._call(name, arguments)
         if not code:
             return result
         if code in _UNSUPPORTED or code == _INVALID_ARGUMENT:
-            raise Missing("no-counters", code)
-        raise Missing("no-permission" if code == _NO_PERMISSION else FAILING, code)
+            raise Unavailable("no-counters", code)
+        raise Unavailable("no-permission" if code == _NO_PERMISSION else FAILING, code)
 
     def _call(self, name: str, arguments: tuple[Any, ...]) -> tuple[int, Any]:
         """NVML's code, and the result. Some calls fail at every round, so that costs no exception of ours."""
@@ -92,7 +99,8 @@ class Calls:
             try:
                 result = function(*arguments)
             except pynvml.NVMLError as error:
-                code = error.value
+                # pynvml raises SUCCESS where the call for a list's size finds no rows.
+                code = error.value or NOT_FOUND
                 if code in _DRIVER_FAULTS or code in _DEVICE_FAULTS:
                     raise device_error(error) from None
                 if code != _INSUFFICIENT_SIZE:
@@ -102,6 +110,7 @@ class Calls:
                 return 0, result
             finally:
                 pulse.beat()
+        self.last_error = code
         if code in _UNSUPPORTED:
             self._unsupported[form] = code, clock.now() + ASK_AGAIN_SECONDS
         return code, None

@@ -11,7 +11,7 @@ import pynvml
 
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import MIB, Span
-from condor_gpu_monitor.node.devices.nvidia.errors import Calls, Missing
+from condor_gpu_monitor.node.devices.nvidia.errors import Calls, Unavailable
 
 # By GPM's id. The first five are read at every poll, since jobs are charged from them.
 _METRICS = {
@@ -63,7 +63,7 @@ _SAMPLING = _SamplingLock()
 
 
 def sample(calls: Calls, name: str, *arguments: Any) -> float:
-    """Take a sample with pynvml's function `name`, and return its time. Raises Missing or TimeoutError."""
+    """Sample with pynvml's function `name`, and return the time. Raises Unavailable or TimeoutError."""
     with _SAMPLING:
         return calls.dated(name, *arguments)[1]
 
@@ -106,7 +106,7 @@ class Gpm:
             # The next span will cover this one, unless it comes too late.
             is_lost = start is None or clock.now() - start > _LONGEST
             return {}, dict.fromkeys(list(_METRICS.values())[:_EVERY_POLL], "not-measured") if is_lost else {}
-        except Missing as missing:
+        except Unavailable as missing:
             self._older_time = None
             return {}, dict.fromkeys(list(_METRICS.values())[:_EVERY_POLL], missing.reason)
 

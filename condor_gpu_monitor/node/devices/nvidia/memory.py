@@ -10,7 +10,7 @@ import pynvml
 
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import MIB, GpuProcess
-from condor_gpu_monitor.node.devices.nvidia.errors import Calls, Missing
+from condor_gpu_monitor.node.devices.nvidia.errors import Calls, Unavailable
 
 # Read at every poll, and pynvml takes longer over each field than the driver over the call.
 _MEMORY_V2 = struct.Struct("8xQQQQ")
@@ -25,13 +25,13 @@ def read_memory(calls: Calls, handle: Any) -> tuple[dict[str, float], str | None
         memory = calls.need("nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
         total, reserved, free, used = _MEMORY_V2.unpack_from(memory)
         gauges = {"memory_reserved": reserved / MIB}
-    except Missing as missing:
+    except Unavailable as missing:
         if missing.reason != "no-counters":
             return {}, missing.reason
         # Version 1 counts the reserve as used. Accounting takes it off with the idle baseline.
         try:
             memory, gauges = calls.need("nvmlDeviceGetMemoryInfo", handle), {}
-        except Missing as missing:
+        except Unavailable as missing:
             return {}, "no-memory-figure" if missing.reason == "no-counters" else missing.reason
         total, free, used = memory.total, memory.free, memory.used
     if not used <= total < _LARGEST_BYTES or not total:

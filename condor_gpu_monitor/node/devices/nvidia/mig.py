@@ -12,7 +12,7 @@ from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import JOB_COUNTERS, Device, Reading, Span
 from condor_gpu_monitor.node.devices.nvidia import gpm
 from condor_gpu_monitor.node.devices.nvidia.counters import Counters
-from condor_gpu_monitor.node.devices.nvidia.errors import Calls, Missing
+from condor_gpu_monitor.node.devices.nvidia.errors import Calls, Unavailable
 from condor_gpu_monitor.node.devices.nvidia.memory import Processes, read_memory
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def find_slices(board_handle: Any, most: int) -> dict[Place, Any]:
                 sizes.gpuInstanceSliceCount,
                 sizes.computeInstanceSliceCount,
             )
-        except Missing:
+        except Unavailable:
             # A hole in the list, or a slice that is being destroyed.
             continue
         found[place] = handle
@@ -104,7 +104,7 @@ class Slice:
             return False
         try:
             return self._sample_own(buffer) > 0
-        except (Missing, TimeoutError):
+        except (Unavailable, TimeoutError):
             return False
         finally:
             pynvml.nvmlGpmSampleFree(buffer)

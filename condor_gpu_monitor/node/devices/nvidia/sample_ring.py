@@ -13,6 +13,41 @@ _LONGEST_PERIOD = 1.1
 _SILENCE = 1.3
 _SLACK = 0.05
 _RING_SECONDS = 11.0
+_KEPT_BOUNDS = 16
+# Beyond the most, the timestamps are taken to be on a clock of their own.
+_LEAST_LAG, _MOST_LAG = 0.25, 600.0
+
+
+class SampleClock:
+    """Finds `offset`, which turns a sample's timestamp in seconds into our time.
+
+    Each poll bounds it: the newest sample was taken before this poll, and the oldest new one after the poll
+    before. A system clock that fits the bounds gives the exact offset. Otherwise it is their middle.
+    """
+
+    def __init__(self) -> None:
+        self.offset: float | None = None
+        self.lag = 0.0  # behind the system clock that the timestamps follow, where that is noticeable
+        self._bounds: list[tuple[float, float]] = []
+
+    def start(self, highest: float, period: float, system_offsets: Sequence[float]) -> None:
+        """At the first poll, only a system clock can date the samples."""
+        self.offset = next((x for x in system_offsets if -_SLACK <= highest - x <= period + 0.2), None)
+
+    def narrow(self, lowest: float, highest: float, period: float, system_offsets: Sequence[float]) -> None:
+        if self.offset is not None and not lowest - _LONGEST_PERIOD <= self.offset <= highest + period:
+            self._bounds = []  # The clock has stepped.
+        bounds = self._bounds = [*self._bounds[1 - _KEPT_BOUNDS :], (min(lowest, highest), highest)]
+        while True:
+            # A delay of ours raises a lower bound, so the two highest don't count.
+            low, high = sorted([low for low, _ in bounds])[-3:][0], min([high for _, high in bounds])
+            if low <= high + _SLACK:
+                break
+            del bounds[0]
+        exact = next((x for x in system_offsets if low - _SLACK <= x <= high + _SLACK), None)
+        self.offset = offset = (max(low, high - period) + high) / 2 if exact is None else exact
+        lag = min([offset - x for x in system_offsets], key=abs)
+        self.lag = lag if _LEAST_LAG < abs(lag) < _MOST_LAG else 0.0
 
 
 class SampleRing:
@@ -26,8 +61,8 @@ class SampleRing:
         self._covered = 0.0
         self._last_poll: float | None = None
         self._last_news = 0.0
-        self._offset: float | None = None
-        self._offset_is_exact = False
+        self.clock = SampleClock()
+        self._undated: list[tuple[int, int]] = []  # the first poll's samples, until the next can date them
         self._period = _SHORTEST_PERIOD
         self._steps: list[float] = []
         self._newest = 0
@@ -44,21 +79,29 @@ class SampleRing:
         self.silent = not fresh and (first or self.silent or now - self._last_news > _SILENCE)
         if not fresh:
             if self.silent and not rewound:
-                self.since, self._seen = 0, None
+                self.since, self._seen, self._undated = 0, None, []
             return []
 
         self._learn_period([self._newest, *[stamp for stamp, _ in fresh[-5:]]])
         self._newest = fresh[-1][0]
         self.since = 0 if self._seen else self._newest
-        if not self._align(self._newest / 1e6, now, previous_poll, clocks):
+        highest, system_offsets = now - self._newest / 1e6, [now - clock for clock in clocks]
+        if previous_poll is None:
+            self.clock.start(highest, self._period, system_offsets)
+        else:
+            self.clock.narrow(previous_poll - fresh[0][0] / 1e6, highest, self._period, system_offsets)
+        if self.clock.offset is None:
+            # A ring that stops when idle may be minutes old.
+            self._undated = fresh
             return []
-        return self._spans(fresh, now)
+        samples, self._undated = self._undated + fresh, []
+        return self._spans(samples, self.clock.offset, now)
 
     def is_unbroken(self, after: int, newest: int, count: int, now: float) -> bool:
         """Whether `count` samples reach from the timestamp `after` to the present, with none missing."""
-        if not after or self.silent or self._offset is None:
+        if not after or self.silent or self.clock.offset is None:
             return False
-        age, missing = now - self._offset - newest / 1e6, (newest - after) / 1e6 - count * self._period
+        age, missing = now - self.clock.offset - newest / 1e6, (newest - after) / 1e6 - count * self._period
         return -self._period < age < 2 * self._period and abs(missing) < self._period / 2
 
     def fill(self, value: float, now: float) -> list[Span]:
@@ -86,27 +129,10 @@ class SampleRing:
         self._seen = stamps if misleading else set()
         return fresh
 
-    def _align(self, newest: float, now: float, previous_poll: float | None, clocks: Iterable[float]) -> bool:
-        for clock in clocks:
-            if -_SLACK <= clock - newest <= 2 * _LONGEST_PERIOD:
-                self._offset, self._offset_is_exact = now - clock, True
-                return True
-        if previous_poll is None:
-            # Nothing dates these: a ring that stops when idle may be minutes old.
-            return False
-        mapped = None if self._offset is None else newest + self._offset
-        if mapped is None or not previous_poll - _LONGEST_PERIOD <= mapped <= now + self._period:
-            self._offset = now - min(self._period, now - previous_poll) / 2 - newest
-            self._offset_is_exact = False
-        elif mapped > now and not self._offset_is_exact:
-            self._offset = now - newest
-        return True
-
-    def _spans(self, samples: Sequence[tuple[int, int]], now: float) -> list[Span]:
-        assert self._offset is not None
+    def _spans(self, samples: Sequence[tuple[int, int]], offset: float, now: float) -> list[Span]:
         spans: list[Span] = []
         self.junk = False
-        covered, offset, period = self._covered, self._offset, self._period
+        covered, period = self._covered, self._period
         began, level = covered, None  # the run of equal samples that ends at `covered`
         for stamp, percent in samples:
             end = stamp / 1e6 + offset

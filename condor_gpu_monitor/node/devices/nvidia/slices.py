@@ -15,8 +15,6 @@ from condor_gpu_monitor.node.devices.rates import LONGEST_UNREAD
 if TYPE_CHECKING:
     from condor_gpu_monitor.node.devices.nvidia.dcgm import Dcgm
 
-_NO_INSTANCE = 0xFFFFFFFF
-
 
 class Slices:
     def __init__(self, calls: Calls, dcgm: Dcgm | None, has_gpm: Callable[[], bool]) -> None:
@@ -67,12 +65,14 @@ class Slices:
     def read_memory(self) -> list[Reading]:
         return [piece.read_memory() for piece in self._slices.values()]
 
-    def with_xids(self, readings: Sequence[Reading], xids: Sequence[tuple[int, int]]) -> list[Reading]:
-        """Each slice gets those of its GPU instance, and those of the whole board."""
-        return [
-            reading._replace(xids=tuple(x for x, where in xids if where in (place.instance_id, _NO_INSTANCE)))
-            for reading, place in zip(readings, self._slices)
-        ]
+    def share_out(self, board: Device, xids: Sequence[tuple[int, int]]) -> dict[str, tuple[int, ...]]:
+        """Return each device's Xids. One that names a GPU instance goes to its slices, any other to all."""
+        known = {place.instance_id for place in self._slices}
+        devices = board, *(piece.device for piece in self._slices.values())
+        return {
+            device.id: tuple(xid for xid, where in xids if where == device.instance_id or where not in known)
+            for device in devices
+        }
 
     def close(self) -> None:
         for piece in self._slices.values():

@@ -9,7 +9,7 @@ from typing import Any
 
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import Expectation, GpuProcess, Span
-from condor_gpu_monitor.node.devices.nvidia.errors import NOT_FOUND, Calls, Missing
+from condor_gpu_monitor.node.devices.nvidia.errors import NOT_FOUND, Calls, Unavailable
 from condor_gpu_monitor.node.devices.nvidia.sample_ring import SampleRing
 
 _GPU_SAMPLES = 1
@@ -56,6 +56,11 @@ class Utilization:
         self._process_since = 0
         self._same_clock: bool | None = None
 
+    @property
+    def lag(self) -> float:
+        """The seconds by which the samples' clock is behind the system's. The spans are corrected for it."""
+        return self._ring.clock.lag
+
     def spans(self, handle: Any) -> tuple[list[Span], str | None]:
         """The spans since the last call, and a reason if some are missing."""
         if not self._just_looked:
@@ -88,7 +93,7 @@ class Utilization:
         try:
             _, rows = self._calls.need("nvmlDeviceGetSamples", handle, _GPU_SAMPLES, after)
             samples = list(map(_SAMPLE.unpack_from, rows))
-        except Missing:
+        except Unavailable:
             samples = []
         now = clock.now()
         clocks = now, time.time(), time.monotonic()
@@ -123,7 +128,7 @@ class Utilization:
             return spans, "bad-values" if self._ring.junk else None
         try:
             percent = self._calls.need("nvmlDeviceGetUtilizationRates", handle).gpu
-        except Missing as missing:
+        except Unavailable as missing:
             return [], missing.reason
         return (self._ring.fill(percent / 100, now), None) if percent <= 100 else ([], "bad-values")
 
@@ -136,7 +141,7 @@ class Utilization:
         since = self._batch_since if shared_cursor else self._process_since
         try:
             rows = self._calls.need("nvmlDeviceGetProcessUtilization", handle, since)
-        except Missing as missing:
+        except Unavailable as missing:
             if missing.code != NOT_FOUND:
                 return None
             # The cursor may be ahead of a clock that stepped back.

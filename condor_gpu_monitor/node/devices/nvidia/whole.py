@@ -5,17 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 from condor_gpu_monitor.common.model import JOB_COUNTERS, MOST_WATTS, GpuProcess, Span
+from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.devices.nvidia.counters import Counters
 from condor_gpu_monitor.node.devices.nvidia.errors import Calls
 from condor_gpu_monitor.node.devices.nvidia.memory import Processes
-from condor_gpu_monitor.node.devices.nvidia.sensors import present_watts
+from condor_gpu_monitor.node.devices.nvidia.power import SteadyLoad, present_watts
 from condor_gpu_monitor.node.devices.nvidia.shaping import pieces, shaped
+from condor_gpu_monitor.node.devices.nvidia.stuck import StuckUtilization, zeroed
 from condor_gpu_monitor.node.devices.nvidia.utilization import Utilization, mean_of, weighed
 from condor_gpu_monitor.node.devices.rates import after
 
 # The ring is read after the counters, and on a slow driver this much after.
 _KEPT_SECONDS = 2.0
 _POWER_LAG_SECONDS = 1.0
+# A context takes over 100.
+_EMPTY_MIB = 64
 _COUNTER_RANGES = [(metric, 0.0, 1.0) for metric in JOB_COUNTERS]
 
 
@@ -25,6 +29,10 @@ class WholeGpu:
         self.processes = Processes(calls, driver_version)
         self.counters: Counters | None = None
         self.failed_at = failed_at
+        self.holds_cache = False  # its memory figure has file cache in it
+        self.load = SteadyLoad()
+        self.stuck = StuckUtilization()
+        self._is_surely_empty = False  # at the last look that found no process
         self._calls = calls
         self._unweighed: dict[int, GpuProcess] = {}  # those that were listed since the last weights
         self._last_busy: tuple[Span, ...] = ()
@@ -32,7 +40,20 @@ class WholeGpu:
 
     def list_processes(self, handle: Any, memory_used: float | None, anyway: bool) -> bool:
         self._unweighed.update({process.pid: process for process in self.processes.all() or ()})
-        return self.processes.follow(handle, memory_used, anyway)
+        listed_anew = self.processes.follow(handle, memory_used, anyway)
+        is_unused = memory_used is not None and memory_used <= _EMPTY_MIB
+        is_empty = self.processes.listed == {} and (is_unused or memory_used is None or self.holds_cache)
+        if is_empty:
+            self._is_surely_empty = is_unused
+        self.stuck.note_look(is_empty)
+        return listed_anew
+
+    def quirks(self) -> dict[str, float]:
+        """Those of `Reading.quirks` that are about its utilization."""
+        found = {"stuck_utilization": 1.0} if self.stuck.is_stuck and self._is_surely_empty else {}
+        if self.utilization.lag:
+            found["sample_lag"] = round(self.utilization.lag, 1)
+        return found
 
     def read(
         self,
@@ -43,7 +64,7 @@ class WholeGpu:
         gauges: dict[str, float],
         reasons: dict[str, str],
     ) -> tuple[GpuProcess, ...] | None:
-        """The processes. It adds the other figures to its arguments, and shapes the power in `spans`."""
+        """The processes. It adds the other figures to its arguments."""
         if self.counters:
             counted, why_not = self.counters.take(thorough)
             spans.update(counted)
@@ -57,10 +78,13 @@ class WholeGpu:
             reasons["utilization"] = reason
         processes = self._weigh(handle, busy, just_listed) if busy else self.processes.all()
         if busy:
+            if stuck := self.stuck.intervals(busy):
+                if self._is_surely_empty:
+                    busy = zeroed(busy, stuck)
+                else:
+                    reasons.setdefault("utilization", str(Reason.NO_PROCESS))
             spans["utilization"] = busy
-            recent = self._last_busy + busy
-            self._shape(handle, spans, recent)
-            self._last_busy = after(recent, busy[-1].end - _KEPT_SECONDS)
+            self.load.follow(busy)
         if thorough:
             rates = self._calls.maybe("nvmlDeviceGetUtilizationRates", handle)
             if rates and rates.memory <= 100:
@@ -82,7 +106,12 @@ class WholeGpu:
         ]
         return (*present, *gone) if weights is None else weighed([*present, *gone], weights, mean_of(busy))
 
-    def _shape(self, handle: Any, spans: dict[str, tuple[Span, ...]], busy: tuple[Span, ...]) -> None:
+    def apportion(self, handle: Any, spans: dict[str, tuple[Span, ...]]) -> None:
+        """Replace each counter's mean in `spans` by spans that put its amount where the work was."""
+        if "utilization" not in spans:
+            return
+        busy = self._last_busy + spans["utilization"]
+        self._last_busy = after(busy, busy[-1].end - _KEPT_SECONDS)
         if all(span.value for span in busy):
             return
         last = busy[-1]

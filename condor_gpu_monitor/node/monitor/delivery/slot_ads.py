@@ -55,7 +55,7 @@ class SlotAds:
             ids = list(dict.fromkeys(split_ids(assigned)))
             states = [self._inventory.resolve(name) for name in ids]
             health = [
-                (s.health, tuple(s.xids), s.ecc_errors, self._inventory.board_of(s).hardware.unfit)
+                (s.health, tuple(s.xids), s.ecc_errors, self._inventory.unfit_of(s))
                 if s
                 else self._inventory.why_unresolved()
                 for s in states

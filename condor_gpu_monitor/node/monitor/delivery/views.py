@@ -8,6 +8,7 @@ from typing import Any
 from condor_gpu_monitor import __version__
 from condor_gpu_monitor.common.attributes.job import rounded, whole_mib
 from condor_gpu_monitor.common.model import OK, Job
+from condor_gpu_monitor.node.fitness import Unfit
 from condor_gpu_monitor.node.monitor.tracking.entries import job_entry
 from condor_gpu_monitor.node.monitor.tracking.stale import Outsiders
 from condor_gpu_monitor.node.monitor.tracking.starter import Starter
@@ -35,20 +36,20 @@ def device_entries(
             if state and slot.job:
                 jobs[state.device.id].append(slot.job)
     return [
-        _device_entry(s, inventory.board_of(s), names[name], jobs[name], outsiders[name], wall_offset)
+        _device_entry(s, inventory.unfit_of(s), names[name], jobs[name], outsiders[name], wall_offset)
         for name, s in inventory.states.items()
     ]
 
 
 def _device_entry(
     state: DeviceState,
-    board: DeviceState,
+    unfit: Unfit | None,
     condor_ids: list[str],
     jobs: Iterable[Job],
     outsiders: Outsiders,
     wall_offset: float,
 ) -> DeviceEntry:
-    device, unfit = state.device, board.hardware.unfit
+    device = state.device
     return {
         "id": device.id,
         "model": device.model,
@@ -78,6 +79,7 @@ def _device_entry(
         "lists_all_processes": state.lists_all_processes,
         "unfit": {"code": unfit.code, "cause": unfit.cause, "remedy": unfit.remedy} if unfit else None,
         "max_memory_temperature": device.max_memory_temperature,
+        "quirks": dict(state.quirks),
     }
 
 
@@ -120,7 +122,7 @@ def _status(
         {name: state.latest.get(name, mean) for name, mean in state.metrics.items()},
     )
     board = inventory.board_of(state)
-    unfit = board.hardware.unfit
+    unfit = inventory.unfit_of(state)
     largest = sorted(stale, key=lambda context: -(context["memory"] or 0))[:_MOST_STALE_IN_AN_AD]
     return {
         "Id": condor_id,
