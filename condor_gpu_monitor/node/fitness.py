@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 NEEDS_RESET = "the GPU needs a reset"
 UNRESPONSIVE = "the driver's calls for the GPU fail"
+FABRIC_DOWN = "it has not joined its NVLink fabric, so CUDA fails on it"
 # While a large job ends, it can hold the driver's lock for 14 s.
 UNRESPONSIVE_SECONDS = 20.0
 # Our own hold on the driver would block a reset.
@@ -58,8 +59,7 @@ def verdict(
     if error and error.startswith(UNRESPONSIVE):
         return Unfit("failing", f"{error}, while other GPUs answer", f"{_RESET}; if that fails, {_REBOOT}")
     if figures.get("fabric_down"):
-        cause = "it has not joined its NVLink fabric, so CUDA fails on it"
-        return Unfit("fabric", cause, "see `systemctl status nvidia-fabricmanager`")
+        return Unfit("fabric", FABRIC_DOWN, "see `systemctl status nvidia-fabricmanager`")
     if slowed_for_long:
         cause = f"its hardware slowed it down in {_SLOWED_MINUTES} of the last {_OF_MINUTES} minutes"
         return Unfit("slowdown", cause, _COOL)

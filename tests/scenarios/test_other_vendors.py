@@ -1,5 +1,7 @@
 """AMD, Intel, OpenCL ids and DCGM, from the job to condor_history."""
 
+import re
+
 import pytest
 from pytest import approx
 
@@ -106,7 +108,14 @@ def ocl(request):
     }
     simulated = Cards(pool.folder / "sim/cards", [MI210, RADEON, MI210, ARC_XE])
     with pool, simulated:
-        return run_jobs(pool, programs)
+        ads = run_jobs(pool, programs)
+        return {**ads, "diagnosis": pool.run("condor_gpu_monitor", "diagnose", check=False).stdout}
+
+
+def test_diagnose_says_which_card_each_opencl_id_is(ocl):
+    places = dict(re.findall(r"(OCL\d) is .*, at 0000:(\w+):00.0", ocl["diagnosis"]))
+    assert places == {"OCL0": "b3", "OCL2": "a3", "OCL3": "93"}
+    assert "no device is certainly HTCondor's OCL1" in ocl["diagnosis"]
 
 
 def test_an_opencl_id_is_tied_to_its_card(ocl):

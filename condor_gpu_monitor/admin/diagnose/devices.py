@@ -90,7 +90,7 @@ def _check_figures(state: DeviceState, label: str) -> Iterator[Finding]:
         yield note("device", f"{label}: {metrics['ecc_uncorrected']:.0f} uncorrected ECC errors", _RESET)
     if unfit := state.hardware.unfit:
         yield fail("device", "gpu-unfit", f"{label} should get no new job: {unfit.cause}", unfit.remedy)
-    for symptom, remedy in symptoms(metrics, device.max_memory_temperature):
+    for symptom, remedy in symptoms(metrics, device.max_memory_temperature, state.quirks):
         yield note("device", f"{label}: {symptom}", remedy)
     if device.partitioned:
         return
@@ -124,6 +124,10 @@ def check_ids(inventory: Inventory, slots: Slots) -> Iterator[Finding]:
         fix = "restart the startd if the GPUs or slices changed; or else set GPU_MONITOR_DEVICE_MAP"
         yield fail("ids", "unknown-id", f"no device is certainly HTCondor's {', '.join(unknown)}", fix)
     for name, state in found.items():
+        if state and not name.startswith(("GPU-", "MIG-")):
+            device = state.device
+            place = f", at {device.pci_address}" if device.pci_address else ""
+            yield ok("ids", f"{name} is {device.model} ({device.id}){place}")
         if state and state.device.partitioned:
             message = f"HTCondor's {name} is a GPU that has since been sliced"
             yield fail("ids", "unknown-id", message, "run condor_restart -startd")

@@ -1,14 +1,16 @@
-"""Holds figures against the known loads and nvidia-smi. docs/selftest.md has the tolerances."""
+"""Compares our figures with the known loads and nvidia-smi. docs/selftest.md has the tolerances."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from condor_gpu_monitor.admin.selftest.result import FAIL, PASS, UNCHECKED, Check, Totals
 from condor_gpu_monitor.admin.selftest.smi import Opinion, Sample, opinion
 from condor_gpu_monitor.admin.selftest.trial import Run
-from condor_gpu_monitor.common.attributes.reading import Detail, Figures, number
+from condor_gpu_monitor.common.attributes import declared
+from condor_gpu_monitor.common.attributes.values import nested_ads, number, text
 from condor_gpu_monitor.common.model import Device, Span
 from condor_gpu_monitor.common.reasons import Reason
 
@@ -25,7 +27,7 @@ def _average_tolerance(seconds: float) -> float:
 
 
 def _energy_tolerance(joules: float | None, watts_swing: float) -> float:
-    """nvidia-smi's power may be a mean over the last second."""
+    """Return the joules by which we may differ from nvidia-smi, whose power may be a mean over a second."""
     return 0.1 * (joules or 0.0) + watts_swing * 1.0
 
 
@@ -82,7 +84,7 @@ def _with_context(runs: Sequence[Run], mib: int) -> float | None:
 
 
 def _lag(run: Run, utilization: Sequence[Span]) -> float | None:
-    """How much later than it happened our readings put the work."""
+    """Return the seconds by which our readings date the load's work later than it happened."""
     spans = [span for span in utilization if run.work.start < (span.start + span.end) / 2 < run.work.end]
     busy = sum(value * (end - start) for start, end, value in spans)
     moment = sum(value * (end - start) * (start + end) / 2 for start, end, value in spans)
@@ -90,7 +92,7 @@ def _lag(run: Run, utilization: Sequence[Span]) -> float | None:
 
 
 def totals_of(runs: Sequence[Run], samples: Sequence[Sample], start: float, end: float) -> Totals:
-    """From `start` to `end`. Before and after nvidia-smi's samples, the GPU is idle."""
+    """Sum all loads from `start` to `end`. Before and after nvidia-smi's samples, the GPU counts as idle."""
     powered = [sample for sample in samples if sample.watts is not None]
     smi, joules = Opinion(), None
     if powered:
@@ -102,18 +104,19 @@ def totals_of(runs: Sequence[Run], samples: Sequence[Sample], start: float, end:
     return Totals(end - start, sum(run.work.busy_seconds for run in runs), peak, joules, smi.watts_swing)
 
 
-def check_history(figures: Figures, totals: Totals) -> Iterator[Check]:
-    """The figures that the node's own monitor gave the job."""
+def check_history(ad: Mapping[str, Any], totals: Totals) -> Iterator[Check]:
+    """Check the figures that the node's own monitor put into the job's ad, whose names are in lower case."""
     row = partial(compare, "history")
-    detail = figures.detail if isinstance(figures.detail, Detail) else Detail()
-    average = totals.busy_seconds / totals.seconds
-    yield row("average", number(figures.average), KNOWN, average, _average_tolerance(totals.seconds))
-    yield row("peak MiB", number(figures.memory), KNOWN, totals.peak, _MIB_TOLERANCE)
-    share = detail.devices[0].share if detail.devices else 1.0
+    [detail] = nested_ads([ad.get(declared.DETAIL.key)]) or [{}]
+    average, tolerance = totals.busy_seconds / totals.seconds, _average_tolerance(totals.seconds)
+    yield row("average", number(ad.get(declared.AVERAGE.key)), KNOWN, average, tolerance)
+    yield row("peak MiB", number(ad.get(declared.MEMORY.key)), KNOWN, totals.peak, _MIB_TOLERANCE)
+    devices = nested_ads(detail.get("Devices")) or [{}]
+    share = number(devices[0].get("Share")) or 1.0
     joules = None if totals.board_joules is None else totals.board_joules * share
     tolerance = _energy_tolerance(joules, totals.watts_swing * share)
-    yield row("energy J", number(figures.energy), SMI, joules, tolerance)
+    yield row("energy J", number(ad.get(declared.ENERGY.key)), SMI, joules, tolerance)
     # The process lives on while it prints and exits.
-    yield row("seconds", detail.seconds, KNOWN, totals.seconds, 1.0 + 0.02 * totals.seconds)
-    absent = None if detail.start else "our monitor was not accounting on the node"
-    yield _absence("history", "reason", str(figures.reason) if figures.reason else absent)
+    yield row("seconds", number(detail.get("Seconds")), KNOWN, totals.seconds, 1.0 + 0.02 * totals.seconds)
+    absent = None if detail.get("Start") else "our monitor was not accounting on the node"
+    yield _absence("history", "reason", text(ad.get(declared.REASON.key)) or absent)

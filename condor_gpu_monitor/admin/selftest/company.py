@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from condor_gpu_monitor.common.model import IDLE_BELOW, OK, Device, Reading
 from condor_gpu_monitor.node.accounting.totals import integral
+from condor_gpu_monitor.node.fitness import FABRIC_DOWN
 
 # A context takes over 100.
 _LEEWAY_MIB = 36
@@ -18,6 +19,8 @@ def why_busy(device: Device, readings: Sequence[Reading], since: float) -> str |
     last = readings[-1]
     if last.health != OK:
         return last.error or last.health
+    if "fabric_down" in (last.quirks or {}):
+        return FABRIC_DOWN
     if last.processes is None:
         return "the driver doesn't list its processes, so it may be busy"
     if last.processes:

@@ -8,20 +8,27 @@ from statistics import median
 import pynvml
 
 from condor_gpu_monitor.admin.selftest.recording import Call
-from condor_gpu_monitor.admin.selftest.result import Timing
+from condor_gpu_monitor.admin.selftest.result import CallTiming
+from condor_gpu_monitor.common.model import Reading
+from condor_gpu_monitor.node.fitness import describe_quirks
 
 _PREFIX = "NVML_ERROR_"
 _ANSWERS = {code: name[len(_PREFIX) :] for name, code in vars(pynvml).items() if name.startswith(_PREFIX)}
 _SAME_CLOCK_SECONDS = 60.0
 _UINT = 0xFFFFFFFF
+_QUIRK_QUESTIONS = {
+    "stuck_utilization": "Utilization was stuck",
+    "sample_lag": "The sample clock is off",
+    "energy_counter_ratio": "The energy counter is wrong",
+}
 
 
 def answer_name(code: int | None) -> str:
     return "no answer" if code is None else "SUCCESS" if code == 0 else _ANSWERS.get(code, f"error {code}")
 
 
-def timings(calls: Sequence[Call]) -> list[Timing]:
-    """By name, the slowest first."""
+def timings(calls: Sequence[Call]) -> list[CallTiming]:
+    """Summarize the calls by function, the slowest first."""
     by_name: dict[str, list[Call]] = {}
     for call in calls:
         # With a null pointer, a call only asks how much room its answer needs.
@@ -31,12 +38,12 @@ def timings(calls: Sequence[Call]) -> list[Timing]:
     for name, made in by_name.items():
         times = [call.seconds * 1000 for call in made]
         answers = sorted({answer_name(call.code) for call in made})
-        rows.append(Timing(name, len(made), round(median(times), 3), round(max(times), 3), answers))
+        rows.append(CallTiming(name, len(made), round(median(times), 3), round(max(times), 3), answers))
     return sorted(rows, key=lambda row: -row.median_ms)
 
 
 def ring_facts(calls: Sequence[Call], uuid: str, clocks: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-    """Of the device's ring of utilization samples. `clocks` is as in a recording's header."""
+    """Yield findings on the device's ring of utilization samples. `clocks` is from a recording's header."""
     handles = {
         (call.client, call.arguments[0])
         for call in calls
@@ -61,6 +68,13 @@ def ring_facts(calls: Sequence[Call], uuid: str, clocks: Mapping[str, float]) ->
         yield "Sample period", f"{1000 * median(b - a for a, b in zip(stamps, stamps[1:])):.0f} ms"
     yield "Sample count for a null buffer", " to ".join(map(str, sorted({min(sizes), max(sizes)})))
     yield "Samples go on while idle", "yes" if 0 in samples.values() else "no"
+
+
+def quirk_facts(readings: Sequence[Reading]) -> Iterator[tuple[str, str]]:
+    """Yield, for each way in which drivers are known to mislead, whether a board's readings showed it."""
+    seen = describe_quirks({k: v for reading in readings for k, v in (reading.quirks or {}).items()})
+    for name, question in _QUIRK_QUESTIONS.items():
+        yield question, f"yes: {'; '.join(seen[name])}" if name in seen else "not seen"
 
 
 def _clock(least_age: float, clocks: Mapping[str, float]) -> str:

@@ -25,7 +25,7 @@ _QUESTION_SECONDS = 15.0
 
 
 def selftest(wanted: str | None, seconds: float, record: str | None, tell: Callable[[str], None]) -> Result:
-    """Raises UserError if no GPU may be tested."""
+    """Test one GPU of this machine with known loads. Raises UserError if no GPU may be tested."""
     permission = find_permission()
     trial = Trial(node_config_or_environment().settings()[0], permission, wanted, seconds, tell)
     stopped = None
@@ -41,6 +41,7 @@ def selftest(wanted: str | None, seconds: float, record: str | None, tell: Calla
         calls = recorded.calls()
         found = dict(facts.ring_facts(calls, device.id, recorded.header["clocks"]))
         found.update(_facts_of_loads(trial, device))
+        found.update(facts.quirk_facts(trial.watch.readings[device.parent_id or device.id]))
         if not stopped:
             found.update(_ask_questions(device))
         recorded.header["device"] = device.id
@@ -64,10 +65,9 @@ def selftest(wanted: str | None, seconds: float, record: str | None, tell: Calla
         "Run": f"{permission.basis}, {'not ' * bool(os.geteuid())}as root",
     }
     passed = not stopped and all(check.verdict != FAIL for check in checks)
-    result = Result(passed, setting, stopped, checks, found, facts.timings(calls))
-    if not stopped and (process := proc.stat(os.getpid())):
-        result.totals = totals_of(trial.runs, trial.samples, process.id.started, clock.now())
-    return result
+    process = None if stopped else proc.stat(os.getpid())
+    totals = totals_of(trial.runs, trial.samples, process.id.started, clock.now()) if process else None
+    return Result(passed, setting, stopped, checks, found, facts.timings(calls), totals)
 
 
 def _facts_of_loads(trial: Trial, device: Device) -> Iterator[tuple[str, str]]:
@@ -88,7 +88,7 @@ def _facts_of_loads(trial: Trial, device: Device) -> Iterator[tuple[str, str]]:
 
 
 def _ask_questions(device: Device) -> dict[str, str]:
-    """In a process of its own, since a driver may crash or hang on them."""
+    """Run `questions` in a process of its own, since a driver may crash or hang on those calls."""
     command = module_command(questions.__name__, str(device.number), device.id)
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     try:

@@ -14,12 +14,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-
 from condor_gpu_monitor.admin.selftest.checks import check_history
 from condor_gpu_monitor.admin.selftest.recording import check_destination
-from condor_gpu_monitor.admin.selftest.result import FAIL, Result
-from condor_gpu_monitor.common.attributes.reading import Figures, read
+from condor_gpu_monitor.admin.selftest.result import FAIL, Result, from_json
 from condor_gpu_monitor.common.attributes.text import quoted
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import clock
@@ -67,16 +64,15 @@ def selftest_as_job(order: Order, tell: Callable[[str], None]) -> Result:
         result = _read_result(job, folder)
     if result.totals:
         ad = _history_ad(job)
-        result.checks += check_history(read(ad, Figures), result.totals)
+        result.checks.extend(check_history(ad, result.totals))
         result.setting["Run"] += (
             f", submitted with HTCondor {' '.join(str(ad.get('condorversion')).split()[1:2])}"
         )
-    result.passed &= all(check.verdict != FAIL for check in result.checks)
-    return result
+    return result._replace(passed=result.passed and all(check.verdict != FAIL for check in result.checks))
 
 
 def _script(order: Order) -> str:
-    """A job has no PATH to speak of. The node may have our command where this machine has it."""
+    """Return the job's script. A job has no PATH, so it looks where this machine has our command."""
     places = shlex.quote(f":{sysconfig.get_path('scripts')}:/usr/local/bin:/usr/bin:/bin")
     record = "" if order.record is None else f" --record {_RECORDING}"
     return (
@@ -125,10 +121,10 @@ def _await_end(job: str, wait: float, tell: Callable[[str], None]) -> None:
 
 
 def _read_result(job: str, folder: Path) -> Result:
-    with contextlib.suppress(OSError, IndexError, msgspec.DecodeError):
+    with contextlib.suppress(OSError, ValueError):
         # A site's job wrapper may print a greeting first.
         output = (folder / "out").read_bytes()
-        return msgspec.json.decode(output[output.find(b"{\n") :], type=Result)
+        return from_json(output[output.find(b"{\n") :])
     errors = (folder / "err").read_text(errors="replace").strip() if (folder / "err").exists() else ""
     raise UserError(f"job {job} gave no result. It said:\n{errors[-2000:] or '(nothing)'}")
 

@@ -7,9 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
-import msgspec
-
-from condor_gpu_monitor.admin.selftest.result import FAIL, UNCHECKED, Check, Result
+from condor_gpu_monitor.admin.selftest.result import FAIL, UNCHECKED, Check, Result, to_json
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.tables.text import format_table, printable
 
@@ -69,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         result = selftest(arguments.gpu, arguments.seconds, arguments.record, _tell)
     if arguments.json:
-        print(msgspec.json.format(msgspec.json.encode(result)).decode())
+        print(to_json(result))
     else:
         print("\n\n".join(report(result)))
     return int(not result.passed)

@@ -7,8 +7,7 @@ from pytest import approx
 
 from condor_gpu_monitor.admin.selftest import load, smi
 from condor_gpu_monitor.admin.selftest.checks import check_history
-from condor_gpu_monitor.admin.selftest.result import Totals
-from condor_gpu_monitor.common.attributes.reading import Figures, read
+from condor_gpu_monitor.admin.selftest.result import CallTiming, Check, Result, Totals, from_json, to_json
 from condor_gpu_monitor.common.host import clock
 
 
@@ -74,4 +73,17 @@ RIGHT = {
 )
 def test_each_wrong_figure_in_the_history_fails_its_own_check(ad, failed):
     totals = Totals(seconds=50, busy_seconds=20, peak=2348, board_joules=8000, watts_swing=250)
-    assert [c.figure for c in check_history(read(ad, Figures), totals) if c.verdict != "ok"] == failed
+    assert [c.figure for c in check_history(ad, totals) if c.verdict != "ok"] == failed
+
+
+def test_a_jobs_result_is_read_whole_even_from_a_later_release():
+    check, timing = (
+        Check("idle", "average", "load", "ok", 0.0),
+        CallTiming("nvmlInit", 1, 2.0, 2.0, ["SUCCESS"]),
+    )
+    result = Result(True, {"GPU": "T4"}, None, [check], {}, [timing], Totals(50, 20, None, 8000, 250))
+    read = from_json(to_json(result).replace('"note"', '"new": 1, "note"').encode())
+    assert read == result and (read.checks[0].verdict, read.totals.seconds) == ("ok", 50)
+    for junk in b"", b"[]", b'{"passed": true}', to_json(result).encode()[:-9]:
+        with pytest.raises(ValueError):
+            from_json(junk)

@@ -83,6 +83,7 @@ def using(*spans):
         ({"gauges": {"memory_used": 9000, "memory_reserved": 448}, "memory_holds_cache": True}, None),
         (using(Span(10, 12, 0.3)), "30%"),
         (using(Span(8, 9, 0.99), Span(9, 12, 0)), None),
+        ({"quirks": {"fabric_down": 1}}, "NVLink fabric"),
         ({"health": "lost", "error": "the GPU is lost"}, "lost"),
     ],
 )

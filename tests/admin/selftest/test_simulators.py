@@ -28,12 +28,15 @@ SOUND = {
     "silent-when-idle": case({**T4, "silent": 1}, {"clock": "boot"}),
     "host-pids": case(pid_mask=1 << 20),
     "no-nvidia-smi": case(variables={"PATH": os.devnull}),
+    "stuck": case({**T4, "stuck_since": 1}),
+    "ring-clock-lags": case(driver={"step": -1.9}),
+    "module-counter": case({**H100, "module_watts": 110}),
 }
 FLAWED = {
     "ring-reads-low": (case(ring_scale=0.7), AVERAGE),
     "memory-reads-low": (case(memory_scale=0.9, smi_memory_scale=1 / 0.9), PEAK),
-    "energy-counts-double": (case(energy_scale=2), {("energy J", "nvidia-smi")}),
-    "ring-clock-lags": (case(driver={"step": -0.7}), {("lag s", "load")}),
+    "smi-sees-more-power": (case(smi_power_scale=2), {("energy J", "nvidia-smi")}),
+    "samples-come-late": (case(driver={"late": 0.7}), {("lag s", "load")}),
     "sm-activity-reads-low": (case({**H100, "sm_scale": 0.5}), {("SM activity", "load")}),
     "slice-on-the-boards-scale": (case(sliced({**H100, "sm_scale": 3 / 7}, 3)), {("SM activity", "load")}),
     "smi-sees-less-use": (case(smi_utilization_scale=0.5), {("average", "nvidia-smi")}),
@@ -45,6 +48,7 @@ STOPPING = {
     "no-compiler": (case(no_compiler=1), "cuModuleLoadData failed with CUDA_ERROR_INVALID_PTX (218)"),
     "fast-timer": (case(timer_scale=0.3), "the GPU's timer is wrong"),
     "lost": (case(meanwhile=lambda gpus: gpus.set(0, error=nvidia.GPU_IS_LOST)), "the GPU is lost"),
+    "dead": (case(meanwhile=lambda gpus: gpus.set(0, error=nvidia.UNKNOWN_ERROR)), "(NVML error 999)"),
     "hung": (case(meanwhile=lambda gpus: gpus.set(0, hang=1)), "hung"),
 }
 CASES = {**SOUND, **{name: found for name, (found, _) in {**FLAWED, **STOPPING}.items()}}
@@ -90,7 +94,7 @@ def test_it_fails_where_the_simulator_is_wrong(results, name):
     result, broken = results(name), FLAWED[name][1]
     assert not result["passed"] and not result["stopped"]
     # A lag also moves some work out of a short run, and may leave its end unseen.
-    may_follow = {*AVERAGE, ("reason", "none")} if name == "ring-clock-lags" else set()
+    may_follow = {*AVERAGE, ("reason", "none")} if name == "samples-come-late" else set()
     assert checks(result, "FAIL") - may_follow == broken
 
 
@@ -107,7 +111,13 @@ def test_each_kind_of_check_has_a_simulator_that_fails_it(results):
     "name, question, answer",
     [
         ("h100", "Sample clock", "Unix time; the freshest sample was 0.0"),
-        ("ring-clock-lags", "Sample clock", "Unix time; the freshest sample was 0.7"),
+        ("ring-clock-lags", "Sample clock", "Unix time; the freshest sample was 1.9"),
+        ("ring-clock-lags", "The sample clock is off", "yes: the clock of its utilization samples is 1."),
+        ("stuck", "Utilization was stuck", "yes"),
+        ("module-counter", "The energy counter is wrong", "yes"),
+        ("h100", "The sample clock is off", "not seen"),
+        ("h100", "Utilization was stuck", "not seen"),
+        ("h100", "The energy counter is wrong", "not seen"),
         ("silent-when-idle", "Sample clock", "time since boot"),
         ("old-driver", "Sample clock", "none of the system's"),
         ("h100", "Sample period", "167 ms"),

@@ -19,12 +19,6 @@ int nvmlDeviceGetMemoryInfo_v2(void *d, u64 out[5]) {
     return error;
 }
 
-int nvmlDeviceGetTotalEnergyConsumption(void *d, u64 *millijoules) {
-    int error = SOUND(nvmlDeviceGetTotalEnergyConsumption, d, millijoules);
-    *millijoules *= flaw("FLAW_ENERGY_SCALE", 1);
-    return error;
-}
-
 /* A mask changes the pids, as a container sees them on a driver that gives the host's. */
 int nvmlDeviceGetComputeRunningProcesses_v3(void *d, unsigned *count, u64 (*rows)[3]) {
     int error = SOUND(nvmlDeviceGetComputeRunningProcesses_v3, d, count, rows);

@@ -41,7 +41,7 @@ int main(int argc, char **argv) {
         error = is_old ? NVML(nvmlDeviceGetMemoryInfo, device, memory + 2) : NVML(nvmlDeviceGetMemoryInfo_v2, device, memory);
         cell(error, ", %.0f", memory[4] / 1048576.0 * flaw("FLAW_SMI_MEMORY_SCALE", 1));
         error = NVML(nvmlDeviceGetPowerUsage, device, &milliwatts);
-        cell(error, ", %.2f", milliwatts / 1000.0);
+        cell(error, ", %.2f", milliwatts / 1000.0 * flaw("FLAW_SMI_POWER_SCALE", 1));
         puts("");
         fflush(stdout);
     }
