@@ -86,7 +86,7 @@ STARTING = "starting"  # only a driver, never a device
 
 
 class Span(NamedTuple):
-    """A metric's mean over a stretch of time."""
+    """A metric's mean over an interval."""
 
     start: float
     end: float
@@ -115,7 +115,7 @@ class Device(NamedTuple):
 
     @property
     def idle_memory(self) -> float:
-        """The most MiB that it has in use for the driver's own needs. A MIG slice has 36 for each seventh."""
+        """The most MiB that the driver uses on the idle device. A MIG slice has 36 for each seventh."""
         return 64 + (260 * self.share if self.parent_id and self.vendor == "nvidia" else 0)
 
 
@@ -171,7 +171,10 @@ class Reading(NamedTuple):
         return max(0.0, used - sum(sizes)) if len(sizes) == len(self.processes) else None
 
     def is_steady(self, before: Reading | None) -> bool:
-        """Memory and processes come from two calls, so only an unchanged pair says what is unlisted."""
+        """Whether memory and processes are as in `before`.
+
+        They come from two calls, so only an unchanged pair says how much memory is unlisted.
+        """
         if before is None or before.gauges.get("memory_used") != self.gauges.get("memory_used"):
             return False
         return [p[:2] for p in before.processes or () if p.memory] == [
@@ -180,7 +183,7 @@ class Reading(NamedTuple):
 
 
 class Expectation(NamedTuple):
-    """A device has no news while its memory is unchanged and its busy time keeps to this."""
+    """The utilization that a device is expected to have, and by how many busy seconds it may deviate."""
 
     utilization: float
     slack_seconds: float
@@ -235,6 +238,8 @@ class Throttled(NamedTuple):
 
 
 class DeviceUsage(NamedTuple):
+    """A run's figures for one of its devices."""
+
     condor_id: str
     device: Device | None
     share: float
@@ -271,7 +276,7 @@ class RunUsage(NamedTuple):
 
 
 class RunSteps(NamedTuple):
-    """A run's timeline. The last three have an item for each step, which is None where it wasn't measured."""
+    """A run's timeline. Each sequence has an item for each step, which is None if it wasn't measured."""
 
     start: float
     seconds: float  # suspensions and gaps included; the last step may be short

@@ -46,7 +46,10 @@ class Unfit(NamedTuple):
 def verdict(
     xids: Sequence[int], figures: Mapping[str, float], slowed_for_long: bool, error: str | None = None
 ) -> Unfit | None:
-    """`xids` are those since the last reset, and `error` the last reading's. What lasts longest is named."""
+    """Return why a GPU should get no new job, or None. Of several causes, the most lasting is named.
+
+    `xids` are those since the last reset, and `error` is the last reading's.
+    """
     if figures.get("remap_failed"):
         return Unfit("remap-failed", "a faulty row of its memory could not be remapped", _REPLACE)
     if action := _BARRING_ACTIONS.get(figures.get("recovery_action")):
@@ -114,7 +117,7 @@ def recent_slowdowns(times: Sequence[float], now: float) -> list[float]:
 
 
 def is_slowed_for_long(times: Sequence[float], now: float) -> bool:
-    """A GPU that has run freely for a minute is well again."""
+    """Whether the hardware braked in most of the last ten minutes, and in the latest of them."""
     recent = recent_slowdowns(times, now)
     return len(recent) >= _SLOWED_MINUTES and now - recent[-1] < 60
 

@@ -25,8 +25,8 @@ from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.holding import Holding
 from condor_gpu_monitor.node.accounting.ledger import Ledger
 from condor_gpu_monitor.node.accounting.usage import usage_of
+from condor_gpu_monitor.node.devices.nvidia.call_tracer import buffer_of, given
 from condor_gpu_monitor.node.devices.nvidia.source import NvmlSource
-from condor_gpu_monitor.node.devices.nvidia.tap import buffer_of, given
 from condor_gpu_monitor.node.devices.protocol import DeviceError
 from tests.node.devices.readings import assert_sound
 from tests.support import known

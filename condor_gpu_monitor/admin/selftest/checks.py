@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from condor_gpu_monitor.admin.selftest.result import FAIL, PASS, UNCHECKED, Check, Totals
-from condor_gpu_monitor.admin.selftest.smi import Opinion, Sample, opinion
-from condor_gpu_monitor.admin.selftest.trial import Run
+from condor_gpu_monitor.admin.selftest.runner import Run
+from condor_gpu_monitor.admin.selftest.smi import SmiFigures, SmiSample, summarize
 from condor_gpu_monitor.common.attributes import declared
 from condor_gpu_monitor.common.attributes.values import nested_ads, number, text
 from condor_gpu_monitor.common.model import Device, Span
@@ -45,13 +45,13 @@ def _absence(load: str, figure: str, found: str | None) -> Check:
 
 
 def check_runs(
-    runs: Sequence[Run], device: Device, samples: Sequence[Sample], utilization: Sequence[Span]
+    runs: Sequence[Run], device: Device, samples: Sequence[SmiSample], utilization: Sequence[Span]
 ) -> Iterator[Check]:
     # nvidia-smi reads a slice's whole board, so only its power says anything about the slice.
     is_whole = device.parent_id is None
     for run in runs:
         usage, work, row = run.usage, run.work, partial(compare, run.name)
-        smi = opinion(samples, usage.start, usage.start + usage.seconds, work.start)
+        smi = summarize(samples, usage.start, usage.start + usage.seconds, work.start)
         average, tolerance = work.busy_seconds / usage.seconds, _average_tolerance(usage.seconds)
         yield row("average", usage.average, KNOWN, average, tolerance)
         if is_whole:
@@ -91,12 +91,12 @@ def _lag(run: Run, utilization: Sequence[Span]) -> float | None:
     return moment / busy - run.work.middle if busy and run.work.middle else None
 
 
-def totals_of(runs: Sequence[Run], samples: Sequence[Sample], start: float, end: float) -> Totals:
+def totals_of(runs: Sequence[Run], samples: Sequence[SmiSample], start: float, end: float) -> Totals:
     """Sum all loads from `start` to `end`. Before and after nvidia-smi's samples, the GPU counts as idle."""
     powered = [sample for sample in samples if sample.watts is not None]
-    smi, joules = Opinion(), None
+    smi, joules = SmiFigures(), None
     if powered:
-        smi = opinion(samples, powered[0].time, powered[-1].time)
+        smi = summarize(samples, powered[0].time, powered[-1].time)
         unseen = (powered[0].watts or 0.0) * (powered[0].time - start)
         unseen += (powered[-1].watts or 0.0) * (end - powered[-1].time)
         joules = None if smi.joules is None else smi.joules + unseen

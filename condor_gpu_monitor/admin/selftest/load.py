@@ -21,7 +21,7 @@ _LARGEST_MIB = 2048
 _GRAIN_MIB = 16
 
 
-class Step(NamedTuple):
+class LoadStep(NamedTuple):
     seconds: float
     busy: float
     mib: int
@@ -37,19 +37,19 @@ class Work(NamedTuple):
     mib: int
 
 
-def plan(seconds: float, memory_total: float | None) -> dict[str, list[Step]]:
+def plan(seconds: float, memory_total: float | None) -> dict[str, list[LoadStep]]:
     """The loads by name. The first only has a context, whose size no one knows beforehand."""
     most = min(_LARGEST_MIB, int((memory_total or 4 * _LARGEST_MIB) / 4) // _GRAIN_MIB * _GRAIN_MIB)
-    rest = Step(seconds / 4, 0.0, most // 8)
+    rest = LoadStep(seconds / 4, 0.0, most // 8)
     return {
-        "idle": [Step(_SHORT_RUN_SECONDS, 0.0, 0)],
-        "steady": [Step(seconds, 0.6, most // 2)],
-        "burst": [rest, Step(seconds / 2, 1.0, most), rest],
-        "short": [Step(_SHORT_RUN_SECONDS, 1.0, most // 4)],
+        "idle": [LoadStep(_SHORT_RUN_SECONDS, 0.0, 0)],
+        "steady": [LoadStep(seconds, 0.6, most // 2)],
+        "burst": [rest, LoadStep(seconds / 2, 1.0, most), rest],
+        "short": [LoadStep(_SHORT_RUN_SECONDS, 1.0, most // 4)],
     }
 
 
-def work_through(steps: Sequence[Step], cuda: Cuda) -> Work:
+def work_through(steps: Sequence[LoadStep], cuda: Cuda) -> Work:
     # The first launch may make the context grow.
     cuda.spin(0.0)
     start, busy, moment = clock.now(), 0.0, 0.0
@@ -71,6 +71,6 @@ def work_through(steps: Sequence[Step], cuda: Cuda) -> Work:
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(work_through([Step(*step) for step in json.loads(sys.argv[1])], Cuda())))
+        print(json.dumps(work_through([LoadStep(*step) for step in json.loads(sys.argv[1])], Cuda())))
     except UserError as error:
         sys.exit(str(error))

@@ -14,7 +14,7 @@ from condor_gpu_monitor.admin.selftest.checks import check_runs, totals_of
 from condor_gpu_monitor.admin.selftest.permission import find_permission
 from condor_gpu_monitor.admin.selftest.recording import recording
 from condor_gpu_monitor.admin.selftest.result import FAIL, Result
-from condor_gpu_monitor.admin.selftest.trial import Trial
+from condor_gpu_monitor.admin.selftest.runner import LoadRunner
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import clock, proc
 from condor_gpu_monitor.common.host.python import module_command
@@ -27,21 +27,21 @@ _QUESTION_SECONDS = 15.0
 def selftest(wanted: str | None, seconds: float, record: str | None, tell: Callable[[str], None]) -> Result:
     """Test one GPU of this machine with known loads. Raises UserError if no GPU may be tested."""
     permission = find_permission()
-    trial = Trial(node_config_or_environment().settings()[0], permission, wanted, seconds, tell)
+    runner = LoadRunner(node_config_or_environment().settings()[0], permission, wanted, seconds, tell)
     stopped = None
     with recording(record) as recorded:
         try:
-            trial.run()
+            runner.run()
         except UserError as error:
-            if trial.device is None:
+            if runner.device is None:
                 raise
             stopped = str(error)
-        device = trial.device
+        device = runner.device
         assert device
         calls = recorded.calls()
         found = dict(facts.ring_facts(calls, device.id, recorded.header["clocks"]))
-        found.update(_facts_of_loads(trial, device))
-        found.update(facts.quirk_facts(trial.watch.readings[device.parent_id or device.id]))
+        found.update(_facts_of_loads(runner, device))
+        found.update(facts.quirk_facts(runner.monitor.readings[device.parent_id or device.id]))
         if not stopped:
             found.update(_ask_questions(device))
         recorded.header["device"] = device.id
@@ -52,12 +52,12 @@ def selftest(wanted: str | None, seconds: float, record: str | None, tell: Calla
                 "busy_seconds": run.work.busy_seconds,
                 "mib": run.work.mib,
             }
-            for run in trial.runs
+            for run in runner.runs
         ]
 
-    readings = trial.watch.readings[device.id]
+    readings = runner.monitor.readings[device.id]
     utilization = [span for reading in readings for span in reading.spans.get("utilization", ())]
-    checks = list(check_runs(trial.runs, device, trial.samples, utilization))
+    checks = list(check_runs(runner.runs, device, runner.samples, utilization))
     setting = {
         "Program": f"condor_gpu_monitor {__version__}, Python {platform.python_version()}",
         "System": f"{platform.system()} {platform.release().partition('-')[0]} {platform.machine()}",
@@ -66,19 +66,22 @@ def selftest(wanted: str | None, seconds: float, record: str | None, tell: Calla
     }
     passed = not stopped and all(check.verdict != FAIL for check in checks)
     process = None if stopped else proc.stat(os.getpid())
-    totals = totals_of(trial.runs, trial.samples, process.id.started, clock.now()) if process else None
+    totals = totals_of(runner.runs, runner.samples, process.id.started, clock.now()) if process else None
     return Result(passed, setting, stopped, checks, found, facts.timings(calls), totals)
 
 
-def _facts_of_loads(trial: Trial, device: Device) -> Iterator[tuple[str, str]]:
-    if trial.why_no_samples:
-        yield "nvidia-smi", trial.why_no_samples
-    if not trial.runs:
+def _facts_of_loads(runner: LoadRunner, device: Device) -> Iterator[tuple[str, str]]:
+    if runner.why_no_samples:
+        yield "nvidia-smi", runner.why_no_samples
+    if not runner.runs:
         return
     pids = {True: "yes", False: "no, it lists them under others", None: "no, it doesn't list them"}
-    yield "The driver lists our pids", pids[trial.company.has_our_pids]
-    yield "Memory is a NUMA node", "yes" if trial.watch.readings[device.id][-1].memory_holds_cache else "no"
-    last = trial.runs[-1]
+    yield "The driver lists our pids", pids[runner.foreign.has_our_pids]
+    yield (
+        "Memory is a NUMA node",
+        "yes" if runner.monitor.readings[device.id][-1].memory_holds_cache else "no",
+    )
+    last = runner.runs[-1]
     yield "Utilization comes from", last.usage.devices[0].source or "nowhere"
     activity = last.usage.counters.get("sm_activity")
     if device.share < 1 and activity is not None and last.work.busy_seconds:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from condor_gpu_monitor import __version__
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import clock
-from condor_gpu_monitor.node.devices import TAP_VARIABLE
+from condor_gpu_monitor.node.devices import TRACE_VARIABLE
 
 FORMAT = 1
 _HUNG_SECONDS = 1.0
@@ -30,7 +30,7 @@ class Call(NamedTuple):
 
     @property
     def was_cut_off(self) -> bool:
-        """Its process was ended or crashed in it, before it could be called hung."""
+        """Whether its process ended during the call, too soon for the call to count as hung."""
         return self.code is None and self.seconds < _HUNG_SECONDS
 
     def out(self, position: int) -> Any:
@@ -38,8 +38,8 @@ class Call(NamedTuple):
 
 
 class Recording:
-    def __init__(self, tap_file: str) -> None:
-        self._tap_file = tap_file
+    def __init__(self, trace_file: str) -> None:
+        self._trace_file = trace_file
         now = clock.now()
         self.header: dict[str, Any] = {
             "format": FORMAT,
@@ -51,10 +51,10 @@ class Recording:
         }
 
     def calls(self) -> list[Call]:
-        """Those so far, in the order in which they began."""
+        """Return the calls so far, in the order in which they began."""
         clients: dict[int, int] = {}
         found, last_alive = {}, {}
-        with open(self._tap_file, "rb") as file:
+        with open(self._trace_file, "rb") as file:
             for text in file:
                 # A process that is killed may leave half a line.
                 with contextlib.suppress(ValueError):
@@ -74,7 +74,7 @@ class Recording:
 
 
 def check_destination(path: str) -> None:
-    """Before the work and not after it. An earlier recording is left as it is until then."""
+    """Raise UserError unless a recording can be written to `path`. An earlier one is left as it is."""
     folder = os.path.dirname(os.path.abspath(path))
     if not path or os.path.isdir(path) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
         raise UserError(f"cannot write the recording to {path!r}: give a file in a folder that you may write")
@@ -85,17 +85,17 @@ def recording(path: str | None) -> Iterator[Recording]:
     """Records the processes that start inside the block, and saves to `path` however the block ends."""
     if path is not None:
         check_destination(path)
-    descriptor, tap_file = tempfile.mkstemp(prefix="gpu-calls-")
+    descriptor, trace_file = tempfile.mkstemp(prefix="gpu-calls-")
     os.close(descriptor)
-    found, os.environ[TAP_VARIABLE] = Recording(tap_file), tap_file
+    found, os.environ[TRACE_VARIABLE] = Recording(trace_file), trace_file
     try:
         yield found
     finally:
-        del os.environ[TAP_VARIABLE]
+        del os.environ[TRACE_VARIABLE]
         text = "" if path is None else found.text()
         # Windows keeps a file that a hung worker has open.
         with contextlib.suppress(OSError):
-            os.unlink(tap_file)
+            os.unlink(trace_file)
         if path is not None:
             with open(path, "w") as file:
                 file.write(text)

@@ -19,15 +19,15 @@ _QUERY = "--query-gpu=timestamp,utilization.gpu,memory.used,power.draw"
 _LONGEST_HOLE = 1.5
 
 
-class Sample(NamedTuple):
+class SmiSample(NamedTuple):
     time: float
     percent: float | None
     mib: float | None
     watts: float | None
 
 
-class Opinion(NamedTuple):
-    """nvidia-smi's figures for a stretch of time. What it didn't measure is None."""
+class SmiFigures(NamedTuple):
+    """nvidia-smi's figures for an interval. What it didn't measure is None."""
 
     average: float | None = None
     peak: float | None = None  # over what was in use just before
@@ -58,8 +58,8 @@ class Smi:
         is_running = self._process is not None and self._process.poll() is None
         return is_running and not os.fstat(self._output.fileno()).st_size
 
-    def finish(self) -> tuple[list[Sample], str]:
-        """Its samples, and the cause if there are none."""
+    def finish(self) -> tuple[list[SmiSample], str]:
+        """End nvidia-smi, and return its samples, and the cause if there are none."""
         if self._process:
             # On this signal it ends in good order, and so writes what it has buffered.
             self._process.send_signal(signal.SIGINT)
@@ -73,33 +73,36 @@ class Smi:
         return samples, "" if samples else self._absence or f"it gave no samples: {text.strip()[:200]!r}"
 
 
-def parse(text: str, wall_offset: float) -> list[Sample]:
+def parse(text: str, wall_offset: float) -> list[SmiSample]:
     samples = []
     # The last line is empty, or cut short.
     for line in text.split("\n")[:-1]:
         with contextlib.suppress(ValueError):
             stamp, percent, mib, watts = line.split(",")
             time = datetime.strptime(stamp, "%Y/%m/%d %H:%M:%S.%f").replace(tzinfo=timezone.utc).timestamp()
-            samples.append(Sample(time - wall_offset, _number(percent), _number(mib), _number(watts)))
+            samples.append(SmiSample(time - wall_offset, _number(percent), _number(mib), _number(watts)))
     return samples
 
 
 def _number(text: str) -> float | None:
-    """None for "[N/A]" and its like."""
+    """Parse one of nvidia-smi's values; None for "[N/A]" and its like."""
     try:
         return float(text)
     except ValueError:
         return None
 
 
-def opinion(samples: Sequence[Sample], start: float, end: float, settled: float = 0.0) -> Opinion:
-    """The peak is taken from `settled` on: a new context may take more for an instant than it keeps."""
+def summarize(samples: Sequence[SmiSample], start: float, end: float, settled: float = 0.0) -> SmiFigures:
+    """Return nvidia-smi's figures from `start` to `end`.
+
+    The peak is taken from `settled` on: a new context may take more for an instant than it keeps.
+    """
     busy = _integral([(s.time, s.percent / 100) for s in samples if s.percent is not None], start, end)
     power = [(s.time, s.watts) for s in samples if s.watts is not None]
     watts = [value for time, value in power if start <= time <= end]
     before = [s.mib for s in samples if s.mib is not None and s.time <= start]
     during = [s.mib for s in samples if s.mib is not None and max(start, settled) < s.time <= end]
-    return Opinion(
+    return SmiFigures(
         average=None if busy is None else busy / (end - start),
         peak=max(during) - before[-1] if before and during else None,
         joules=_integral(power, start, end),
@@ -108,7 +111,7 @@ def opinion(samples: Sequence[Sample], start: float, end: float, settled: float 
 
 
 def _integral(points: Sequence[tuple[float, float]], start: float, end: float) -> float | None:
-    """Each value stands for the time since the one before. None unless they cover all the time."""
+    """Integrate values that each stand for the time since the one before; None if they leave a gap."""
     if not points or points[0][0] > start or points[-1][0] < end:
         return None
     total = 0.0

@@ -13,4 +13,4 @@ if IS_WINDOWS:
     SOURCES = {"nvml": SOURCES["nvml"]}
 
 # In a worker's environment, this names the file to which it writes its calls into NVML.
-TAP_VARIABLE = "GPU_MONITOR_TAP_FILE"
+TRACE_VARIABLE = "GPU_MONITOR_TRACE_FILE"

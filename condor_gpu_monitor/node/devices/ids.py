@@ -1,4 +1,4 @@
-"""From HTCondor's id for a GPU to the device behind it. Where that is not certain, there is no answer."""
+"""Finds the device that one of HTCondor's GPU ids names, where that is certain."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def own_ids(device: Device) -> list[str]:
 def resolve(
     condor_id: str, properties: Mapping[str, str], devices: Sequence[Device], stated: Mapping[str, str]
 ) -> Device | None:
-    """`properties` is the id's nested ad in the slot, and `stated` the admin's own mapping."""
+    """Return the one device that an id names, or None.
+
+    `properties` is the id's nested ad in the slot, and `stated` the admin's own mapping.
+    """
     if condor_id in stated:
         return _only(_at_address(stated[condor_id], devices) or _named(stated[condor_id], devices))
 

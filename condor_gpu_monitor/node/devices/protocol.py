@@ -2,15 +2,19 @@
 
 It has a function `open_source(settings) -> Source`, and is registered in `devices.SOURCES`.
 It runs in the worker process, where any call may block: the worker keeps the deadlines. A source that
-makes many slow calls for one reading calls `pulse.beat()` after each, or their sum is taken for a hang.
+makes many slow calls for one reading calls `heartbeat()` after each, or their sum is taken for a hang.
 """
 
 from __future__ import annotations
 
+from _thread import get_ident
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import FAILING, Device, Reading
+
+_heartbeats: dict[int, float] = {}
 
 
 class DeviceError(Exception):
@@ -43,7 +47,7 @@ class Board(Protocol):
 
     @property
     def name(self) -> str:
-        """Unique among all sources, and known without asking the hardware: "nvidia:0"."""
+        """The board's name, such as "nvidia:0". It is unique, and known without asking the hardware."""
 
     @property
     def devices(self) -> Sequence[Device]:
@@ -58,7 +62,25 @@ class Board(Protocol):
 
 
 class Source(Protocol):
-    """It may also have `warning: str | None`, for a fault that costs only some figures."""
+    """One driver's boards. It may also have `warning: str | None`, for a fault that costs some figures."""
 
     def boards(self) -> Sequence[Board]:
         """The boards present now, the same object for the same board, or DeviceError. Called every 10 s."""
+
+
+def heartbeat() -> float:
+    """Record that a slow driver call of this thread has returned, and return the time.
+
+    The worker thus times single calls and not whole readings.
+    """
+    now = _heartbeats[get_ident()] = clock.now()
+    return now
+
+
+def last_heartbeat(thread: int) -> float:
+    """Return the time of that thread's latest `heartbeat`, or 0."""
+    return _heartbeats.get(thread, 0.0)
+
+
+def forget_heartbeat(thread: int) -> None:
+    _heartbeats.pop(thread, None)

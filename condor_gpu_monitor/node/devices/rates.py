@@ -32,7 +32,10 @@ class Counter:
         self._last = None
 
     def step(self, now: float, count: int, seconds: float | None = None) -> Span | None:
-        """`seconds` is the counter's own clock, if it has one. There is no span across a restart."""
+        """Return the span since the last value; there is none across a restart.
+
+        `seconds` is the counter's own clock, if it has one.
+        """
         seconds = now if seconds is None else seconds
         last = self._last
         if last and seconds == last[2]:
@@ -57,7 +60,7 @@ class Gauge:
         self._sampler: threading.Thread | None = None
 
     def add(self, now: float, value: float | None) -> None:
-        """None, for a failed read, leaves a gap on both sides."""
+        """Add a sample. None, for a failed read, leaves a gap on both sides."""
         with self._lock:
             if self._last and now <= self._last[0]:
                 return

@@ -31,7 +31,7 @@ def read_bytes(path: str) -> bytes:
 
 
 def text(path: str) -> str:
-    """Empty if it can't be read."""
+    """Return a file's text; empty if it can't be read."""
     try:
         return read_bytes(path).decode("ascii", "replace").strip("\0 \t\n")
     except OSError:
@@ -39,7 +39,7 @@ def text(path: str) -> str:
 
 
 def whole_number(digits: str) -> int | None:
-    """All ones, in 64 bits, is how drivers say that they have no value."""
+    """Parse a whole number; None for junk, or for 64 ones, by which drivers mean no value."""
     is_number = digits.isascii() and digits.isdigit() and len(digits) <= 20
     return int(digits) if is_number and int(digits) < 2**64 - 1 else None
 
@@ -64,7 +64,7 @@ def sensor(path: str, most: float) -> int:
 
 
 def first_number(paths: Sequence[str], most: float) -> int | None:
-    """From the first file that gives one, where a figure is not worth a reason."""
+    """Return the number in the first of the files that gives one, or None."""
     return next((value for value in map(number, paths) if value is not None and value <= most), None)
 
 
@@ -88,7 +88,7 @@ class Card(NamedTuple):
         return next(found, f"{self.path}/device/hwmon/none")
 
     def is_asleep(self) -> bool:
-        """A card that the kernel has powered down is idle, and a look at its sensors fails or wakes it."""
+        """Whether the kernel has powered the card down. A read of its sensors then fails or wakes it."""
         status = text(f"{self.path}/device/power/runtime_status")
         if status == "error":
             raise DeviceError(f"the kernel could not wake {self.pci_address}; see dmesg")

@@ -13,7 +13,7 @@ _POLL_EVERY = 0.2
 
 
 class Exits:
-    """By pidfd, at once. Kernels before 5.3 have none, and there it looks five times a second."""
+    """Calls an action when a process exits: by pidfd, or before Linux 5.3 by polling every 0.2 s."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop

@@ -8,7 +8,7 @@ import time
 
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.host.files import open_file, rename_file
-from condor_gpu_monitor.node.runtime.budget import Budget
+from condor_gpu_monitor.node.runtime.backoff import TokenBucket
 from condor_gpu_monitor.node.snapshot import InternalErrors
 
 _LARGEST = 1024 * 1024
@@ -20,7 +20,7 @@ _TRACEBACK_LINES, _LINE_LENGTH, _MOST_CAUSES = 40, 500, 3
 
 
 def traceback_text(error: BaseException) -> str:
-    """As Python prints it, less the source lines: the module `traceback` would stay in memory for good."""
+    """Format a traceback without source lines. The module `traceback` would stay in memory for good."""
     parts: list[str] = []
     cause: BaseException | None = error
     while cause is not None and len(parts) < _MOST_CAUSES:
@@ -39,16 +39,16 @@ def _one_line(text: str) -> str:
 
 
 class Log:
-    """It writes to `path`, or to stderr. The startd keeps a cron job's stderr in memory until it exits."""
+    """Writes to `path`, or to stderr. The startd keeps a cron job's stderr in memory until it exits."""
 
     def __init__(self, path: str | None = None) -> None:
         self.problems: dict[str, str] = {}
         self.internal_errors = 0  # since this process started, logged or not
         self.last_internal_error: tuple[float, str] | None = None  # its `clock.now()`, and one line
         self._path = path
-        self._budgets: dict[str, Budget] = {}
+        self._budgets: dict[str, TokenBucket] = {}
         self._left_out: dict[str, int] = {}
-        self._tracebacks = Budget(_MOST_TRACEBACKS, 60.0)
+        self._tracebacks = TokenBucket(_MOST_TRACEBACKS, 60.0)
 
     def problem(self, subject: str, cause: str | None) -> None:
         """Record what is wrong with `subject` now, or None when all is well."""
@@ -90,7 +90,7 @@ class Log:
         if len(self._budgets) > _MOST_SUBJECTS:
             self._budgets.clear()
             self._left_out.clear()
-        allowed = self._budgets.setdefault(subject, Budget(burst, _QUIET_SECONDS)).take(clock.now())
+        allowed = self._budgets.setdefault(subject, TokenBucket(burst, _QUIET_SECONDS)).take(clock.now())
         if not allowed:
             self._left_out[subject] = self._left_out.get(subject, 0) + 1
         return allowed

@@ -19,6 +19,7 @@ _Result = TypeVar("_Result")
 
 
 def describe(error: BaseException) -> str:
+    """Return an error's cause in one line, with its place if it is a fault in our code."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
@@ -31,7 +32,7 @@ def describe(error: BaseException) -> str:
 
 
 class Loop:
-    """An action that fails is an internal error, and the others go on."""
+    """Runs actions on timers and descriptors. One that fails is logged, and the others go on."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
@@ -59,7 +60,7 @@ class Loop:
         self._timers[name] = time, action
 
     def soon(self, name: str, delay: float, action: Action) -> None:
-        """The same, unless the timer of this name is due earlier."""
+        """Run `action` in `delay` seconds, unless the timer of this name is due earlier."""
         time = clock.now() + delay
         if name not in self._timers or time < self._timers[name][0]:
             self._timers[name] = time, action
@@ -134,7 +135,9 @@ class WorkerThread:
         done: Callable[[_Result | None], object] | None = None,
         key: str = "",
     ) -> None:
-        """A failure is the problem of `name`. `done` runs on the loop, with None after a failure.
+        """Run `work` on the thread, and then `done` on the loop, with the result or None after a failure.
+
+        A failure is logged as the problem of `name`.
 
         A failure other than a UserError or an OSError is an internal error too.
         """

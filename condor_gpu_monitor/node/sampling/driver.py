@@ -1,4 +1,4 @@
-"""One source inside the worker: it does the tasks of its rota, and writes the results into reports."""
+"""One source inside the worker: it does its scheduler's tasks, and writes the results into reports."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from condor_gpu_monitor.common.model import FAILING, HUNG, OK, STARTING, Device,
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node import devices
 from condor_gpu_monitor.node.devices.protocol import Board, DeviceError, Source, SourceAbsent
-from condor_gpu_monitor.node.sampling.messages import ABSENT, EVERY_DEVICE, Fault, Report, Request
-from condor_gpu_monitor.node.sampling.rota import Rota, Seat, Task
+from condor_gpu_monitor.node.sampling.messages import ABSENT, EVERY_DEVICE, Fault, PollRequest, Report
+from condor_gpu_monitor.node.sampling.poll_scheduler import BoardSchedule, PollScheduler, PollTask
 from condor_gpu_monitor.node.sampling.states import BoardState
 
 _GPU_HUNG = Fault(HUNG, "the GPU is hung: a driver call has not returned")
@@ -24,10 +24,10 @@ Result = Callable[[Report], None]
 
 
 class Driver:
-    """`do` may block, and runs without the worker's lock. All else needs that lock, and never blocks."""
+    """Runs one source's tasks. `do` may block, and runs without the worker's lock; all else needs it."""
 
     def __init__(self, name: str, settings: Settings, others_have_boards: Callable[[], bool]) -> None:
-        self.rota = Rota(name)
+        self.scheduler = PollScheduler(name)
         self._name, self._settings, self._others_have_boards = name, settings, others_have_boards
         self._began = clock.now()
         self._source: Source | None = None
@@ -37,46 +37,48 @@ class Driver:
         self._told_fault: Fault | None = None
         self._told: dict[str, tuple[Device, ...]] = {}
 
-    def take_request(self, request: Request) -> None:
+    def take_request(self, request: PollRequest) -> None:
         if request.quick:
             self._expected = dict(request.expected)
-        for name, seat in self.rota.seats.items():
+        for name, schedule in self.scheduler.schedules.items():
             board = self._boards[name]
-            seat.wants_look |= _names(request.quick, board)
-            seat.wants_thorough |= _names(request.thorough, board)
-            seat.urgent |= _names(request.urgent, board)
+            schedule.wants_look |= _names(request.quick, board)
+            schedule.wants_thorough |= _names(request.thorough, board)
+            schedule.urgent |= _names(request.urgent, board)
 
-    def do(self, seat: Seat, task: Task) -> Result:
-        """Ask the driver. What it returns puts the answer into a report."""
-        if task is Task.LIST:
+    def do(self, schedule: BoardSchedule, task: PollTask) -> Result:
+        """Do one task, and return a function that puts its result into a report."""
+        if task is PollTask.LIST:
             return self._list_boards()
-        board, began = self._boards[seat.name], clock.now()
+        board, began = self._boards[schedule.name], clock.now()
         try:
-            if task is Task.LOOK and not self._has_news(board):
-                return partial(self._note_as_expected, seat, board, began)
-            if task is Task.MEMORY and hasattr(board, "read_memory"):
-                return partial(self._note_readings, seat, task, board, board.read_memory())
-            if seat.is_awaited and hasattr(board, "note_edge"):
+            if task is PollTask.LOOK and not self._has_news(board):
+                return partial(self._note_as_expected, schedule, board, began)
+            if task is PollTask.MEMORY and hasattr(board, "read_memory"):
+                return partial(self._note_readings, schedule, task, board, board.read_memory())
+            if schedule.is_awaited and hasattr(board, "note_edge"):
                 board.note_edge()
-            task = task if task is Task.THOROUGH else Task.READ
-            return partial(self._note_readings, seat, task, board, list(board.read(task is Task.THOROUGH)))
+            task = task if task is PollTask.THOROUGH else PollTask.READ
+            return partial(
+                self._note_readings, schedule, task, board, list(board.read(task is PollTask.THOROUGH))
+            )
         except Exception as error:
-            return partial(self._note_failure, seat, task, board, error)
+            return partial(self._note_failure, schedule, task, board, error)
 
-    def sum_up(self, report: Report, now: float) -> None:
-        """Add how the source is, and which of its boards have yet to answer."""
-        rota, fault = self.rota, self._fault
+    def add_status(self, report: Report, now: float) -> None:
+        """Add the source's health to the report, and which of its boards have yet to answer."""
+        scheduler, fault = self.scheduler, self._fault
         if fault and fault.health == OK:
             fault = Fault(OK, getattr(self._source, "warning", None))
-        all_hung = bool(rota.aside) and rota.judge(now)
-        for name, seat in rota.seats.items():
-            if all_hung or seat.state is BoardState.HUNG:
+        all_hung = bool(scheduler.aside) and scheduler.mark_hung(now)
+        for name, schedule in scheduler.schedules.items():
+            if all_hung or schedule.state is BoardState.HUNG:
                 report.faults[name] = _DRIVER_HUNG if all_hung else _GPU_HUNG
                 self._tell(self._boards[name], report)
-            elif seat.began is not None or seat.wants_look:
+            elif schedule.began is not None or schedule.wants_look:
                 report.waiting.append(name)
-        settled = all_hung or rota.settled
-        if all_hung or rota.listing.state is BoardState.HUNG:
+        settled = all_hung or scheduler.settled
+        if all_hung or scheduler.listing.state is BoardState.HUNG:
             fault = _DRIVER_HUNG
         elif not settled and not self._told and now - self._began > _SAY_STARTING_AFTER:
             fault = _DRIVER_STARTING
@@ -104,36 +106,38 @@ class Driver:
             report.boards[gone] = None
             self._told.pop(gone, None)
         self._boards, self._fault = boards, Fault(OK)
-        self.rota.note_listed(boards, clock.now())
-        self.rota.finish(self.rota.listing, Task.LIST, clock.now())
+        self.scheduler.note_listed(boards, clock.now())
+        self.scheduler.finish(self.scheduler.listing, PollTask.LIST, clock.now())
 
     def _note_unlisted(self, error: Exception, report: Report) -> None:
         if getattr(error, "no_hardware", False) and self._others_have_boards():
             self._fault = Fault(ABSENT, str(error))
         else:
             self._fault = _fault_of(error, report)
-        self.rota.note_listed(None, clock.now())
-        self.rota.finish(self.rota.listing, Task.LIST, clock.now())
+        self.scheduler.note_listed(None, clock.now())
+        self.scheduler.finish(self.scheduler.listing, PollTask.LIST, clock.now())
 
-    def _note_as_expected(self, seat: Seat, board: Board, time: float, report: Report) -> None:
+    def _note_as_expected(self, schedule: BoardSchedule, board: Board, time: float, report: Report) -> None:
         for device in board.devices:
             report.as_expected[device.id] = time
-        self.rota.finish(seat, Task.LOOK, clock.now())
+        self.scheduler.finish(schedule, PollTask.LOOK, clock.now())
 
     def _note_readings(
-        self, seat: Seat, task: Task, board: Board, readings: list[Reading], report: Report
+        self, schedule: BoardSchedule, task: PollTask, board: Board, readings: list[Reading], report: Report
     ) -> None:
-        self.rota.finish(seat, task, clock.now())
-        if seat.name in self._boards:
+        self.scheduler.finish(schedule, task, clock.now())
+        if schedule.name in self._boards:
             report.readings += readings
-            if task is Task.THOROUGH:
-                report.thorough.append(seat.name)
+            if task is PollTask.THOROUGH:
+                report.thorough.append(schedule.name)
             self._tell(board, report)
 
-    def _note_failure(self, seat: Seat, task: Task, board: Board, error: Exception, report: Report) -> None:
-        self.rota.finish(seat, task, clock.now())
-        if seat.name in self._boards:
-            report.faults[seat.name] = _fault_of(error, report)
+    def _note_failure(
+        self, schedule: BoardSchedule, task: PollTask, board: Board, error: Exception, report: Report
+    ) -> None:
+        self.scheduler.finish(schedule, task, clock.now())
+        if schedule.name in self._boards:
+            report.faults[schedule.name] = _fault_of(error, report)
             self._tell(board, report)
 
     def _tell(self, board: Board, report: Report) -> None:

@@ -17,7 +17,7 @@ class Hardware:
         self.unfit: fitness.Unfit | None = None
 
     def add(self, reading: Reading) -> None:
-        """Only check-ups, Xids and changes of health can tell anything."""
+        """Update the verdict from a reading that has a check-up, an Xid or a change of health."""
         if reading.health == OK:
             signs = {name: reading.gauges[name] for name in fitness.SIGNS if name in reading.gauges}
             if reading.quirks is not None:
@@ -40,12 +40,12 @@ class Hardware:
         self._judge()
 
     def note_unresponsive(self, error: str) -> None:
-        """The driver has failed its calls for too long. It is unfit until it answers again."""
+        """Mark the board as unfit until it answers again, since its calls have failed for too long."""
         self.dead_of = self.dead_of or error
         self._judge()
 
     def forgive(self) -> None:
-        """Forget its Xids, after a reset or on an admin's word."""
+        """Forget the device's Xids, after a reset or at an admin's request."""
         self.xids = []
         self._judge()
 

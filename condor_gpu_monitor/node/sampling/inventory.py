@@ -10,8 +10,7 @@ from condor_gpu_monitor.node.devices import SOURCES
 from condor_gpu_monitor.node.devices.ids import resolve
 from condor_gpu_monitor.node.fitness import UNRESPONSIVE, UNRESPONSIVE_SECONDS, Unfit
 from condor_gpu_monitor.node.runtime.log import Log
-from condor_gpu_monitor.node.sampling.counters import as_its_board, with_differences
-from condor_gpu_monitor.node.sampling.device_state import DeviceState
+from condor_gpu_monitor.node.sampling.device_state import DeviceState, with_board_figures, with_counter_gains
 from condor_gpu_monitor.node.sampling.messages import ABSENT, Fault, Report
 
 # The worker speaks for every board that it has, so only one that no source has stays silent so long.
@@ -55,7 +54,7 @@ class Inventory:
         return next(filter(None, (state.hardware.unfit for state in unnamed)), None)
 
     def why_unresolved(self) -> str:
-        """An id may name a device that can't be listed now."""
+        """Return the reason code for an id that names no known device."""
         faults = [fault.health for fault in self.sources.values() if fault.health not in _NO_FAULT]
         faults += [state.health for state in self.states.values() if state.device.id == state.board]
         if self._general_fault or faults:
@@ -83,7 +82,7 @@ class Inventory:
         self._changed()
 
     def absorb(self, report: Report) -> list[Reading]:
-        """The report's readings, with one for each device that could not be read."""
+        """Take in a report. Return its readings, and one for each device that could not be read."""
         self._general_fault = None
         for board, devices in report.boards.items():
             if devices or devices is None:
@@ -132,7 +131,7 @@ class Inventory:
         self._log.problem("drivers", f"no GPU driver was found: {causes}" if nothing else None)
 
     def _unread_failures(self, now: float) -> list[Reading]:
-        """For devices that no board answers for any more."""
+        """Return a failed reading for each device that no board answers for any more."""
         broken = next((fault for fault in self.sources.values() if fault.health not in _NO_FAULT), None)
         readings = []
         for state in self.states.values():
@@ -152,9 +151,9 @@ class Inventory:
             if state is None:
                 continue
             if state.device.parent_id is None:
-                reading = boards[state.device.id] = with_differences(reading, state)
+                reading = boards[state.device.id] = with_counter_gains(reading, state)
             elif state.device.parent_id in boards:
-                reading = as_its_board(reading, boards[state.device.parent_id])
+                reading = with_board_figures(reading, boards[state.device.parent_id])
             reading = self._cut(reading)
             changed = (state.health, state.error) != (reading.health, reading.error)
             if changed or reading.checked_up or reading.xids or reading.health != OK:

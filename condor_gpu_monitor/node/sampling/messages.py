@@ -1,4 +1,4 @@
-"""What the core and its worker say to each other."""
+"""The messages between the monitor's main process and its worker, and how they are sent."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ EVERY_DEVICE = "*"
 ABSENT = "absent"
 
 
-class Request(NamedTuple):
-    """Devices by id, or EVERY_DEVICE. A driver that is too slow for all of it gets less: see `rota`."""
+class PollRequest(NamedTuple):
+    """The devices to read, by id or EVERY_DEVICE. A driver that is too slow for all of it gets less."""
 
     quick: frozenset[str] = frozenset()
     thorough: frozenset[str] = frozenset()
@@ -31,6 +31,8 @@ class Fault(NamedTuple):
 
 
 class Report:
+    """What the worker has learned since its last report."""
+
     def __init__(self) -> None:
         self.readings: list[Reading] = []
         self.as_expected: dict[str, float] = {}  # by device, when it was looked at
@@ -43,7 +45,7 @@ class Report:
         self.taken = 0  # how many requests the worker has seen
         self.complete = False  # the answer to those is all there, but for the boards that are waiting
         self.settled = False  # every source and board has answered this worker, or is hung
-        self.strained = False  # a driver is too slow for what is asked
+        self.over_budget = False  # a driver is too slow for what is asked
         self.needs_new_process = False
 
 

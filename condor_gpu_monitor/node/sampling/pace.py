@@ -19,7 +19,7 @@ _SHORTEST_ROUND, _LONGEST_ROUND = 4.5, 8.2
 
 
 def round_seconds(jobs: int) -> float:
-    """A round's cost grows with the jobs, so a full node's come less often."""
+    """Return the seconds between rounds. A round's cost grows with the jobs, so they come less often."""
     return min(max(1.1 * jobs - 0.5, _SHORTEST_ROUND), _LONGEST_ROUND)
 
 
@@ -31,7 +31,7 @@ def near_an_edge(starts: Mapping[str, float], now: float) -> set[str]:
 class Pace:
     def __init__(self) -> None:
         self.steady = False  # every device does as expected
-        self.strained = False  # a driver is too slow for what is asked
+        self.over_budget = False  # a driver is too slow for what is asked
 
     @property
     def tolerance(self) -> float:
@@ -39,8 +39,8 @@ class Pace:
         return 0.015 if self.steady else 0.004
 
     def poll_seconds(self, youngest: float) -> float:
-        """`youngest` is the age of the youngest job, and infinite if there is none."""
-        if self.strained:
+        """Return the seconds between polls. `youngest` is the youngest job's age, or infinite with no job."""
+        if self.over_budget:
             return SLOWEST_POLL
         if youngest < _YOUNG_SECONDS:
             return _YOUNG_POLL

@@ -37,22 +37,22 @@ class Listener(Protocol):
         """By device id, the fields of `model.Expectation`. A device that is left out is always read."""
 
     def take_readings(self, readings: Sequence[Reading]) -> None:
-        """The inventory has them already. There may be none."""
+        """Receive new readings, which the inventory has already. There may be none."""
 
     def take_as_expected(self, looks: Mapping[str, float]) -> None:
         """These devices had no news at these times. Their next readings cover the time until then."""
 
     def forget_device(self, device_id: str) -> None:
-        """It has left the inventory."""
+        """Called when a device has left the inventory."""
 
     def poll_ended(self) -> None:
-        """The worker has answered a request."""
+        """Called when the worker has answered a request."""
 
     def round_ended(self) -> None:
-        """Every device has been read thoroughly, or is late, or the monitor is paused."""
+        """Called when every device has been read thoroughly, or is late, or the monitor is paused."""
 
     def before_worker_starts(self) -> None:
-        """A new worker is about to load our files."""
+        """Called before a new worker loads our files."""
 
 
 class Sampler:
@@ -129,7 +129,7 @@ class Sampler:
         if readings:
             self._had_news, self._expected = True, None
         # A worker that is polled too often completes no request, so any report counts.
-        self._pace.strained = report.strained
+        self._pace.over_budget = report.over_budget
         if report.complete:
             listener.poll_ended()
             steady = bool(report.as_expected) and not self._had_news

@@ -40,14 +40,14 @@ _WORKER_MOVES = {
 
 
 def worker_after(state: WorkerState, event: WorkerEvent) -> WorkerState:
-    """An event that means nothing in a state leaves it as it is."""
+    """Return the worker's state after an event. One that doesn't apply leaves the state as it is."""
     if event is WorkerEvent.FAILED:
         return WorkerState.BACKING_OFF
     return _WORKER_MOVES.get((state, event), state)
 
 
 class BoardState(Enum):
-    """A source's list of its boards has these states too."""
+    """How promptly a board answers. A source's listing of its boards has these states too."""
 
     STARTING = auto()  # it has not yet answered
     PROMPT = auto()
@@ -70,8 +70,8 @@ def board_after(state: BoardState, event: BoardEvent) -> BoardState:
     return BoardState.PROMPT if event is BoardEvent.ANSWERED else BoardState.SLOW
 
 
-def patience(state: BoardState, overtaken: bool) -> float:
-    """The seconds that one call may take. It is `overtaken` if the driver answers for other boards."""
+def call_timeout(state: BoardState, overtaken: bool) -> float:
+    """Return the seconds that one call may take. It is `overtaken` if other boards answer meanwhile."""
     if overtaken:
         return _HUNG_ALONE
     return _HUNG_AT_START if state is BoardState.STARTING else _HUNG_WITH_ALL

@@ -1,8 +1,8 @@
 """The process that talks to drivers.
 
-One thread answers the core's requests, a call at a time. The main thread sleeps until the core says that an
-answer is late. It then sends what there is, and if a call is stuck, leaves it to its thread and starts
-another for the rest.
+One thread answers the monitor's requests, a call at a time. The main thread sleeps until the monitor says
+that an answer is late. It then sends what there is, and if a call is stuck, leaves it to its thread and
+starts another for the rest.
 """
 
 from __future__ import annotations
@@ -20,25 +20,25 @@ from typing import Any, NamedTuple, NoReturn
 from condor_gpu_monitor.common.host import clock, pipes, signals
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node import devices
-from condor_gpu_monitor.node.devices import pulse
+from condor_gpu_monitor.node.devices.protocol import forget_heartbeat, last_heartbeat
 from condor_gpu_monitor.node.sampling.driver import Driver
-from condor_gpu_monitor.node.sampling.messages import Receiver, Report, Request, send
-from condor_gpu_monitor.node.sampling.rota import Seat, Task
+from condor_gpu_monitor.node.sampling.messages import PollRequest, Receiver, Report, send
+from condor_gpu_monitor.node.sampling.poll_scheduler import BoardSchedule, PollTask
 from condor_gpu_monitor.node.sampling.states import SET_ASIDE_AFTER
 
 # A run's end does not wait longer than this, and one board's reading, for a long request.
 _LISTEN_EVERY = 0.01
-_SUM_UP_EVERY = 2.0
+_STATUS_EVERY = 2.0
 
 
-class _Turn(NamedTuple):
+class _RunningTask(NamedTuple):
     driver: Driver
-    seat: Seat
-    task: Task
+    schedule: BoardSchedule
+    task: PollTask
     thread: int
 
     def call_began(self) -> float:
-        return max(self.seat.began or 0.0, pulse.last_beat(self.thread))
+        return max(self.schedule.began or 0.0, last_heartbeat(self.thread))
 
 
 class Worker:
@@ -47,15 +47,15 @@ class Worker:
         self._lock = threading.Lock()
         self._report = Report()
         self._drivers = [Driver(name, settings, self._has_boards) for name in devices.SOURCES]
-        self._current: _Turn | None = None
-        self._aside: list[_Turn] = []
+        self._current: _RunningTask | None = None
+        self._aside: list[_RunningTask] = []
         self._taken = 0  # how many requests
-        self._listened_at = self._sum_up_by = 0.0
+        self._listened_at = self._status_due = 0.0
 
     def start(self) -> None:
         _start_thread(self._serve)
 
-    def take(self, requests: Sequence[Request]) -> None:
+    def take(self, requests: Sequence[PollRequest]) -> None:
         with self._lock:
             for request in requests:
                 self._taken += 1
@@ -65,60 +65,60 @@ class Worker:
 
     def hurry(self) -> None:
         with self._lock:
-            turn = self._current
-            if turn and clock.now() - turn.call_began() > SET_ASIDE_AFTER:
-                turn.driver.rota.set_aside(turn.seat, turn.call_began())
-                self._aside.append(turn)
+            running = self._current
+            if running and clock.now() - running.call_began() > SET_ASIDE_AFTER:
+                running.driver.scheduler.set_aside(running.schedule, running.call_began())
+                self._aside.append(running)
                 self._current = None
                 self.start()
             self._send()
 
     def _has_boards(self) -> bool:
-        return any(driver.rota.seats for driver in self._drivers)
+        return any(driver.scheduler.schedules for driver in self._drivers)
 
     def _serve(self) -> None:
         while True:
             with self._lock:
-                turn = self._current = self._next_turn()
-                if turn is None:
+                running = self._current = self._next_task()
+                if running is None:
                     self._finish_request()
-            if turn and not self._attempt(turn):
-                pulse.forget(turn.thread)
+            if running and not self._attempt(running):
+                forget_heartbeat(running.thread)
                 return
-            if turn is None or self._has_mail():
+            if running is None or self._has_request():
                 self._listen()
 
-    def _next_turn(self) -> _Turn | None:
+    def _next_task(self) -> _RunningTask | None:
         now = clock.now()
-        for turn in self._aside:
-            turn.seat.call_began = turn.call_began()
+        for running in self._aside:
+            running.schedule.call_began = running.call_began()
         for driver in self._drivers:
-            if chosen := driver.rota.take(now):
-                return _Turn(driver, *chosen, threading.get_ident())
+            if chosen := driver.scheduler.take(now):
+                return _RunningTask(driver, *chosen, threading.get_ident())
         return None
 
-    def _attempt(self, turn: _Turn) -> bool:
-        """False if the turn was set aside, and so this thread is no longer the serving one."""
-        result = turn.driver.do(turn.seat, turn.task)
+    def _attempt(self, running: _RunningTask) -> bool:
+        """Do a task. False if it took so long that another thread has taken over the serving."""
+        result = running.driver.do(running.schedule, running.task)
         with self._lock:
             result(self._report)
-            serving = self._current is turn
+            serving = self._current is running
             if serving:
                 self._current = None
             else:
-                self._aside.remove(turn)
-            if turn.seat.is_awaited or not serving:
+                self._aside.remove(running)
+            if running.schedule.is_awaited or not serving:
                 self._send()
         return serving
 
-    def _has_mail(self) -> bool:
+    def _has_request(self) -> bool:
         if clock.now() - self._listened_at < _LISTEN_EVERY:
             return False
         self._listened_at = clock.now()
         return pipes.has_input(self._requests.descriptor)
 
     def _listen(self) -> None:
-        requests: list[Request] = []
+        requests: list[PollRequest] = []
         try:
             while not requests:
                 requests = self._requests.read()
@@ -133,15 +133,15 @@ class Worker:
     def _send(self) -> None:
         report, self._report = self._report, Report()
         report.taken = self._taken
-        report.strained = any(driver.rota.strained for driver in self._drivers)
+        report.over_budget = any(driver.scheduler.over_budget for driver in self._drivers)
         # A worker that always has more to do must still say how the drivers are.
-        if report.complete or clock.now() > self._sum_up_by:
-            self._sum_up_by = clock.now() + _SUM_UP_EVERY
+        if report.complete or clock.now() > self._status_due:
+            self._status_due = clock.now() + _STATUS_EVERY
             report.settled = True
-            for turn in self._aside:
-                turn.seat.call_began = turn.call_began()
+            for running in self._aside:
+                running.schedule.call_began = running.call_began()
             for driver in self._drivers:
-                driver.sum_up(report, clock.now())
+                driver.add_status(report, clock.now())
         try:
             send(self._reports, report)
         except OSError:
@@ -153,7 +153,7 @@ def _start_thread(work: Callable[[], None]) -> None:
         try:
             work()
         except BaseException:
-            # Without this thread nothing would be answered. The core logs our stderr, and replaces us.
+            # Without this thread nothing would be answered. The monitor logs our stderr, and replaces us.
             sys.excepthook(*sys.exc_info())
             os._exit(1)
 
@@ -161,7 +161,7 @@ def _start_thread(work: Callable[[], None]) -> None:
 
 
 def _defer_ctypes_util() -> None:
-    """pynvml imports this and never calls it. With all that it imports, it takes 2 MiB."""
+    """Put off the import of ctypes.util, which pynvml never calls and which takes 2 MiB."""
 
     def find_library(name: str) -> Any:
         if sys.modules.get("ctypes.util") is stand_in:
@@ -173,7 +173,7 @@ def _defer_ctypes_util() -> None:
 
 
 def main(requests: int, alarm: int, reports: int) -> NoReturn:
-    # A signal to the whole process group is for the core, whose end is ours.
+    # A signal to the whole process group is for the monitor, whose end is ours.
     for number in signal.SIGTERM, *signals.QUIT, *signals.HANG_UP:
         signal.signal(number, signal.SIG_IGN)
     faulthandler.enable()

@@ -1,4 +1,4 @@
-"""The core's hold on its worker process: it asks, never waits, and replaces one that fails."""
+"""The main process's link to its worker: it asks, never waits, and replaces a worker that fails."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node.runtime.backoff import Backoff
 from condor_gpu_monitor.node.runtime.log import Log
 from condor_gpu_monitor.node.runtime.loop import Loop, describe
-from condor_gpu_monitor.node.sampling.messages import EVERY_DEVICE, Report, Request
+from condor_gpu_monitor.node.sampling.messages import EVERY_DEVICE, PollRequest, Report
 from condor_gpu_monitor.node.sampling.states import WorkerEvent, WorkerState, worker_after
 from condor_gpu_monitor.node.sampling.worker_process import WorkerProcess
 
@@ -20,14 +20,14 @@ _DEAD_AFTER = 10.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 8.0
 # A worker stuck in the kernel can't be killed. Past this many, another would only join them.
 _MOST_UNKILLED = 3
-# More could fill the pipe to a worker that stands still, and so block the core.
+# More could fill the pipe to a worker that stands still, and so block the monitor.
 _MOST_UNTAKEN = 2
 _STDERR_SECONDS, _STDERR_BYTES = 0.2, 8192
 _CRASH_MARKS = "Traceback (most recent call last)", "Fatal Python error", "Windows fatal exception"
 
 
 class WorkerLink:
-    """`on_loss(cause)` is called when the worker fails, and `before_start()` before each new one."""
+    """Starts and polls the worker. It calls `on_loss(cause)` if that fails, `before_start()` before each."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class WorkerLink:
         self._spawn = spawn
         self._process: WorkerProcess | None = None
         self._unkilled: list[WorkerProcess] = []
-        self._next: Request | None = None
+        self._next: PollRequest | None = None
         self._sent = self._taken = self._unheeded = 0
         self._started_at = 0.0
         self._backoff = Backoff(_FIRST_BACKOFF, _LONGEST_BACKOFF)
@@ -64,9 +64,9 @@ class WorkerLink:
         expected: Mapping[str, tuple[float, float]] | None = None,
         urgent: Collection[str] = (),
     ) -> None:
-        """The arguments are the fields of `Request`."""
-        waiting = self._next or Request()
-        self._next = Request(
+        """Send a PollRequest with these fields."""
+        waiting = self._next or PollRequest()
+        self._next = PollRequest(
             waiting.quick.union(quick),
             waiting.thorough.union(thorough),
             waiting.expected if expected is None else expected,
@@ -94,7 +94,7 @@ class WorkerLink:
         self._move(WorkerEvent.STOPPED)
 
     def close(self) -> None:
-        """The same, with a moment's wait, so that no zombie is left to the process that replaces ours."""
+        """End the worker and wait a moment, so that no zombie is left to the process that replaces ours."""
         self.stop()
         for process in self._unkilled:
             process.has_ended(wait=0.1)

@@ -1,4 +1,4 @@
-"""The worker as the core sees it: a child process, and the pipes to it."""
+"""The worker's child process, and the pipes to it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _START = (
 
 
 class WorkerProcess:
-    """Raises OSError if it can't be started. `stderr` is a descriptor that never blocks."""
+    """Starts a worker, or raises OSError. `stderr` is a descriptor that never blocks."""
 
     def __init__(self) -> None:
         (requests, self._requests), (alarm, self._alarm) = pipes.make(), pipes.make()

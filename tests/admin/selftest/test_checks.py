@@ -22,10 +22,12 @@ def test_nvidia_smi_is_read_past_warnings_absent_values_and_a_cut_line(berlin):
 
 
 def test_its_opinion_needs_samples_of_the_whole_run():
-    samples = [smi.Sample(t, 80, 900, 200) if 2 < t <= 6 else smi.Sample(t, 0, 20, 50) for t in range(12)]
-    assert smi.opinion(samples, 2, 10) == approx((0.4, 880, 4 * 200 + 4 * 50, 150))
+    samples = [
+        smi.SmiSample(t, 80, 900, 200) if 2 < t <= 6 else smi.SmiSample(t, 0, 20, 50) for t in range(12)
+    ]
+    assert smi.summarize(samples, 2, 10) == approx((0.4, 880, 4 * 200 + 4 * 50, 150))
     for partial in samples[3:], samples[:9], samples[:4] + samples[6:]:
-        found = smi.opinion(partial, 2, 10)
+        found = smi.summarize(partial, 2, 10)
         assert found.average is None and found.joules is None
 
 
@@ -41,7 +43,7 @@ def test_a_load_on_a_busy_host_says_what_it_did_and_not_what_it_was_told(monkeyp
 
     monkeypatch.setattr(clock, "now", lambda: now[0])
     monkeypatch.setattr(time, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds))
-    work = load.work_through([load.Step(2, 0, 64), load.Step(10, 0.6, 512)], SlowCuda())
+    work = load.work_through([load.LoadStep(2, 0, 64), load.LoadStep(10, 0.6, 512)], SlowCuda())
     assert work == approx((0, 12, 2.5, 7, 512), abs=0.05)
 
 

@@ -4,7 +4,7 @@ import htcondor2
 import pytest
 
 from condor_gpu_monitor.admin.selftest import permission, submit
-from condor_gpu_monitor.admin.selftest.company import Company, why_busy
+from condor_gpu_monitor.admin.selftest.foreign_processes import ForeignProcesses, why_busy
 from condor_gpu_monitor.cli.main import main
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.model import Device, GpuProcess, Reading, Span
@@ -116,28 +116,28 @@ def test_an_appended_requirement_does_not_cancel_the_machine(tmp_path):
 
 
 def test_any_process_but_our_loads_is_a_stranger():
-    company = Company()
-    assert company.strangers([7]) == [7]
-    company.load_began(100)
-    assert company.strangers([100]) == [] and company.strangers([100, 7]) == [7]
-    company.load_ended()
-    company.load_began(101)
-    assert company.strangers([100]) == [] and company.strangers([7]) == [7]
+    foreign = ForeignProcesses()
+    assert foreign.among([7]) == [7]
+    foreign.load_began(100)
+    assert foreign.among([100]) == [] and foreign.among([100, 7]) == [7]
+    foreign.load_ended()
+    foreign.load_began(101)
+    assert foreign.among([100]) == [] and foreign.among([7]) == [7]
 
 
 def test_a_load_that_the_driver_knows_by_the_hosts_pid_is_no_stranger():
-    company = Company()
-    company.load_began(100)
-    assert company.strangers([5000]) == [] and company.strangers([7, 5000]) == [7]
-    company.load_ended()
-    assert company.strangers([5000]) == [] and company.strangers([7]) == [7]
+    foreign = ForeignProcesses()
+    foreign.load_began(100)
+    assert foreign.among([5000]) == [] and foreign.among([7, 5000]) == [7]
+    foreign.load_ended()
+    assert foreign.among([5000]) == [] and foreign.among([7]) == [7]
 
 
 def test_a_stranger_that_came_before_the_load_is_found_once_the_load_is_listed():
-    company = Company()
-    company.load_began(100)
-    company.strangers([7])
-    assert company.strangers([7, 100]) == [7]
+    foreign = ForeignProcesses()
+    foreign.load_began(100)
+    foreign.among([7])
+    assert foreign.among([7, 100]) == [7]
 
 
 @pytest.mark.parametrize(

@@ -61,8 +61,8 @@ def test_a_hung_call_is_told_from_one_that_was_cut_off(tmp_path, alive_until, hu
     first = {"client": 4242, "number": 0, "name": "First", "time": 5.0, "arguments": [0]}
     second = {**first, "number": 1, "name": "Second", "time": 7.0}
     lines = [first, {**first, "seconds": 1.5, "code": 0}, second, {"client": 4242, "time": alive_until}]
-    (tmp_path / "tap").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"client": 42')
-    calls = Recording(tmp_path / "tap").calls()
+    (tmp_path / "trace").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"client": 42')
+    calls = Recording(tmp_path / "trace").calls()
     assert [call.name for call in calls] == ["First", "Second"]
     rows = [(row.call, row.median_ms, row.answers) for row in facts.timings(calls)]
     assert rows == [*hung, ("First", 1500, ["SUCCESS"])]

@@ -107,7 +107,7 @@ def test_looks_without_news_lose_no_sample_and_a_change_is_news(monkeypatch, hol
     spans, news = [], []
     for poll in range(1, 22):
         now = START + 1.6 * poll
-        news.append(device.strays_from("gpu", Expectation(0.6, 0.5)))
+        news.append(device.deviates_from("gpu", Expectation(0.6, 0.5)))
         if news[-1] or poll % 5 == 0:
             spans += device.spans("gpu")[0]
     assert news == [False] * 20 + [True]

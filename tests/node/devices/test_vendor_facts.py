@@ -19,8 +19,8 @@ from condor_gpu_monitor.node.accounting.usage import usage_of
 from condor_gpu_monitor.node.devices.amd import source as amd
 from condor_gpu_monitor.node.devices.nvidia import gpm
 from condor_gpu_monitor.node.devices.nvidia.counters import Counters
-from condor_gpu_monitor.node.devices.nvidia.dcgm_doubts import StoppedProfiler
 from condor_gpu_monitor.node.devices.nvidia.errors import Calls, Unavailable
+from condor_gpu_monitor.node.devices.nvidia.slices import StoppedProfiler
 from tests.node.devices.readings import Bench, mean, spans_of
 from tests.support import cards
 from tests.support.nvidia import A100, H100, T4, Gpus, sliced

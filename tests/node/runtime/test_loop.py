@@ -5,8 +5,7 @@ import pytest
 
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import clock
-from condor_gpu_monitor.node.runtime.backoff import Backoff
-from condor_gpu_monitor.node.runtime.budget import Budget
+from condor_gpu_monitor.node.runtime.backoff import Backoff, TokenBucket
 from condor_gpu_monitor.node.runtime.loop import Loop, WorkerThread
 from tests.support.fake_loop import FakeLog
 
@@ -82,7 +81,7 @@ def test_a_backoff_doubles_to_its_limit_and_starts_again():
 
 
 def test_a_budget_allows_a_burst_then_its_rate_and_saves_no_more_than_a_burst():
-    budget = Budget(3, 8)
+    budget = TokenBucket(3, 8)
     assert [second for second in range(25) if budget.take(second)] == [0, 1, 2, 8, 16, 24]
     assert budget.wait(26) == 6
     assert sum(budget.take(10_000) for _ in range(10)) == 3

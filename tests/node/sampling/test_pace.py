@@ -15,7 +15,7 @@ from tests.node.sampling.rig import Listener
 class Link:
     """It answers at once: with a reading unless the GPU is `steady`, and has been given an expectation."""
 
-    steady = strained = holds_driver = False
+    steady = over_budget = holds_driver = False
     keeps_up = True
 
     def __init__(self, loop, log, settings, on_report, on_loss, before_start):
@@ -25,7 +25,7 @@ class Link:
         self.polls.append((self._loop.now, bool(thorough), bool(expected)))
         report = Report()
         report.boards = {"nvidia:0": (Device("GPU-1", "T4", "nvidia"),)}
-        report.complete, report.settled, report.strained = self.keeps_up, True, self.strained
+        report.complete, report.settled, report.over_budget = self.keeps_up, True, self.over_budget
         if self.steady and expected and not thorough:
             report.as_expected = {"GPU-1": self._loop.now}
         else:
@@ -62,7 +62,7 @@ def gaps(times):
 
 
 @pytest.mark.parametrize(
-    ("steady", "strained", "start", "gap"),
+    ("steady", "over_budget", "start", "gap"),
     [
         (False, False, 990, 1),
         (False, False, 0, 1.6),
@@ -72,14 +72,14 @@ def gaps(times):
     ],
     ids=["changing", "changing but old", "steady", "about to start", "slow driver"],
 )
-def test_time_between_polls(rig, loop, steady, strained, start, gap):
-    rig.link.steady, rig.link.strained, rig.heard.starts = steady, strained, {"GPU-1": start}
+def test_time_between_polls(rig, loop, steady, over_budget, start, gap):
+    rig.link.steady, rig.link.over_budget, rig.heard.starts = steady, over_budget, {"GPU-1": start}
     loop.advance(5)
     assert gaps([time for time, *_ in rig.polls(30)]) == [approx(gap)]
 
 
 def test_a_slow_driver_that_never_catches_up_is_polled_less_often(rig, loop):
-    rig.link.strained, rig.link.keeps_up, rig.heard.starts = True, False, {"GPU-1": AWAITED}
+    rig.link.over_budget, rig.link.keeps_up, rig.heard.starts = True, False, {"GPU-1": AWAITED}
     assert gaps([time for time, *_ in rig.polls(30)]) == [approx(1.6)]
 
 

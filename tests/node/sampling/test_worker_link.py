@@ -128,6 +128,8 @@ def test_workers_that_cannot_be_killed_do_not_pile_up(rig, loop):
 
 def test_the_last_words_of_a_worker_are_logged_and_counted(rig, loop):
     loop.log.expects_errors = True
-    rig.workers[0].say('Traceback (most recent call last):\n  File "rota.py", line 1, in take\nKeyError: 7\n')
+    rig.workers[0].say(
+        'Traceback (most recent call last):\n  File "scheduler.py", line 1, in take\nKeyError: 7\n'
+    )
     rig.workers[0].die()
     assert loop.log.internal_errors == 1 and "internal error: worker: KeyError: 7" in loop.log.lines

@@ -1,4 +1,4 @@
-"""One AMD card."""
+"""Reads one AMD card and its partitions."""
 
 from __future__ import annotations
 
@@ -18,14 +18,13 @@ from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.devices import sysfs
 from condor_gpu_monitor.node.devices.amd import devices as amd_devices
 from condor_gpu_monitor.node.devices.amd import metrics as amd_metrics
-from condor_gpu_monitor.node.devices.amd.kfd import Kfd, Node, Users
-from condor_gpu_monitor.node.devices.amd.memory import Memory
+from condor_gpu_monitor.node.devices.amd.kfd import Kfd, KfdNode, Users
 from condor_gpu_monitor.node.devices.amd.metrics import (
     BUSY_COUNTS_A_SECOND,
     ENERGY_COUNTS_A_JOULE,
     Accumulators,
 )
-from condor_gpu_monitor.node.devices.amd.power import PowerMeter
+from condor_gpu_monitor.node.devices.amd.sensors import AmdPowerMeter, Memory
 from condor_gpu_monitor.node.devices.protocol import DeviceError
 from condor_gpu_monitor.node.devices.rates import LONGEST_UNREAD, Counter, Gauge, after
 
@@ -78,8 +77,8 @@ class AmdBoard:
         self._sysfs_root = sysfs_root
         self._folder = f"{card.path}/device"
         self._hwmon = ""
-        self._meter = PowerMeter(card, sysfs_root)
-        self._nodes: list[Node] = []
+        self._meter = AmdPowerMeter(card, sysfs_root)
+        self._nodes: list[KfdNode] = []
         self._users: Users | None = None
         self._dies: list[Counter] = []
         self._memory = Memory(self._folder)
@@ -95,7 +94,7 @@ class AmdBoard:
         self._read_at = float("-inf")
 
     def has_news(self, expected: Expectation) -> bool:
-        """The accumulators lose nothing while they wait, so only the slack and the memory decide."""
+        """Whether memory has changed, or the slack has run out. Unread accumulators lose nothing."""
         now, is_counted = clock.now(), self._busy.counts and self._power.counts
         can_wait = is_counted and now - self._read_at < min(expected.slack_seconds, LONGEST_UNREAD)
         return not can_wait or self._memory.has_changed(now)
@@ -165,7 +164,7 @@ class AmdBoard:
         return [board, *self._partitions(board, totals, users)]
 
     def _busy_gauge(self, anyway: bool, reasons: dict[str, str]) -> float | None:
-        """Each read is a query to the firmware, so a gauge whose accumulator works is seldom read."""
+        """Read the busy gauge. Each read queries the firmware, so it is rare where the accumulator works."""
         if self._busy.counts and not anyway:
             return None
         try:
@@ -222,7 +221,7 @@ class AmdBoard:
         }
 
     def _is_busy_at_idle_power(self, now: float, busy: float | None, watts: float | None) -> bool:
-        """Some Radeons read 100% for as long as a process has a queue on them."""
+        """Whether it reads 100% at idle power, as some Radeons do while a process has a queue."""
         if busy is None or watts is None or busy < 0.95 or watts > self._idle_watts:
             self._doubted_since = None
         elif self._doubted_since is None:

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from condor_gpu_monitor.common.model import MIB, Device
 from condor_gpu_monitor.node.devices import sysfs
-from condor_gpu_monitor.node.devices.amd.kfd import Node
+from condor_gpu_monitor.node.devices.amd.kfd import KfdNode
 
 # The MI250 and MI250X, whose two dies are two PCI devices.
 _TWO_DIE_CHIPS = "1002:7408", "1002:740c"
 
 
 def both_dies(card: sysfs.Card, sysfs_root: str) -> tuple[sysfs.Card, ...]:
-    """The card and the other die of its package. Empty if it has none, or if that is not certain."""
+    """Return the card and the other die of its package; empty if it has none, or that is not certain."""
     if card.pci_id not in _TWO_DIE_CHIPS:
         return ()
     dies = [other for other in sysfs.cards(sysfs_root) if other.pci_id == card.pci_id]
@@ -29,7 +29,7 @@ def both_dies(card: sysfs.Card, sysfs_root: str) -> tuple[sysfs.Card, ...]:
     return tuple(dies[first : first + 2])
 
 
-def nodes_of(card: sysfs.Card, nodes: Sequence[Node]) -> list[Node]:
+def nodes_of(card: sysfs.Card, nodes: Sequence[KfdNode]) -> list[KfdNode]:
     slot, _, function = card.pci_address.rpartition(".")
     in_slot = [node for node in nodes if node.pci_slot == slot]
     if sysfs.text(f"{card.path}/device/current_compute_partition") in ("", "SPX"):
@@ -38,8 +38,8 @@ def nodes_of(card: sysfs.Card, nodes: Sequence[Node]) -> list[Node]:
     return in_slot
 
 
-def describe(card: sysfs.Card, number: int, nodes: Sequence[Node], sysfs_root: str) -> list[Device]:
-    """The card, then a partition for each node if there are several."""
+def describe(card: sysfs.Card, number: int, nodes: Sequence[KfdNode], sysfs_root: str) -> list[Device]:
+    """Return the card's Device, then one for each KFD node if there are several."""
     folder = f"{card.path}/device"
     # HTCondor numbers HIP's devices after CUDA's.
     ordinals_hold = not os.path.exists(f"{sysfs_root}/module/nvidia")

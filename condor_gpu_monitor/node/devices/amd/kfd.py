@@ -13,7 +13,7 @@ from condor_gpu_monitor.node.devices import sysfs
 _ONLY_OPENED_BYTES = 16 * MIB
 
 
-class Node(NamedTuple):
+class KfdNode(NamedTuple):
     """What HIP sees as one GPU."""
 
     gpu_id: int | None
@@ -26,13 +26,13 @@ class Node(NamedTuple):
 
 
 class Kfd:
-    """Shared by the boards, whose threads only ever replace what it holds."""
+    """Reads KFD's files. The boards share it, and their threads only ever replace what it holds."""
 
     def __init__(self, sysfs_root: str) -> None:
         self._root = f"{sysfs_root}/class/kfd/kfd"
-        self._topology: tuple[object, list[Node]] = (None, [])
+        self._topology: tuple[object, list[KfdNode]] = (None, [])
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[KfdNode]:
         folder = f"{self._root}/topology/nodes"
         numbers = sorted(int(name) for name in sysfs.names(folder) if name.isdigit())
         generation = (sysfs.text(f"{self._root}/topology/generation_id"), numbers)
@@ -47,7 +47,7 @@ class Kfd:
             return None
 
     def memory(self, pid: int, gpu_id: int) -> int | None:
-        """Bytes; None if the process has gone or may not open that GPU."""
+        """Return a process's bytes on a GPU; None if it has gone or may not open that GPU."""
         held = sysfs.number(f"{self._root}/proc/{pid}/vram_{gpu_id}")
         return held if held is None or held < 2**44 else None
 
@@ -56,7 +56,7 @@ class Kfd:
         return {sysfs.number(f"{folder}/{queue}/gpuid") for queue in sysfs.names(folder)}
 
 
-def _read_nodes(folders: Sequence[str]) -> list[Node]:
+def _read_nodes(folders: Sequence[str]) -> list[KfdNode]:
     gpus = [(folder, facts) for folder in folders if (facts := _properties(folder)).get("simd_count")]
     one_model = len({facts.get("gfx_target_version") for _, facts in gpus}) == 1
     nodes = []
@@ -64,7 +64,7 @@ def _read_nodes(folders: Sequence[str]) -> list[Node]:
         domain, location = facts.get("domain", 0), facts.get("location_id", 0)
         size = _properties(f"{folder}/mem_banks/0").get("size_in_bytes")
         nodes.append(
-            Node(
+            KfdNode(
                 gpu_id=sysfs.number(f"{folder}/gpu_id"),
                 pci_slot=f"{domain:04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}",
                 function=location & 7,

@@ -56,7 +56,7 @@ def read(folder: str) -> Accumulators | None:
 
 
 def parse(table: bytes) -> Accumulators | None:
-    """None for a table without them, a version that we don't know, or a damaged table."""
+    """Return a table's accumulators; None if it has none, is damaged, or has an unknown version."""
     try:
         size, major, minor = struct.unpack_from("<HBB", table)
         if major != 1 or size > len(table):

@@ -1,4 +1,4 @@
-"""One Intel card."""
+"""Reads one Intel card."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class IntelBoard:
         self._engines = _Engines()
 
     def _read_asleep(self, thorough: bool) -> Reading:
-        """Any counter, a client's too, would wake the card."""
+        """Read a suspended card without its counters, any of which would wake it."""
         now = self._exact_until = clock.now()
         self._forget()
         self._powered_down.add(now, 0.0)

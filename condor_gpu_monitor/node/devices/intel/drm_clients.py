@@ -54,7 +54,7 @@ class _TooMany(Exception):
 
 
 class JobClients:
-    """Looks only beneath our startd's starters, so that the host's other processes cost nothing."""
+    """Finds DRM clients. It looks only beneath our startd's starters, so other processes cost nothing."""
 
     def __init__(self, proc: str, pci_address: str) -> None:
         self._proc = proc

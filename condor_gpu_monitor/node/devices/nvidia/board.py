@@ -1,4 +1,4 @@
-"""One NVIDIA board, whole or sliced."""
+"""Reads one NVIDIA board, whole or in MIG slices."""
 
 from __future__ import annotations
 
@@ -12,17 +12,15 @@ import pynvml
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import FAILING, Device, Expectation, Reading, Span
 from condor_gpu_monitor.common.reasons import Reason
-from condor_gpu_monitor.node.devices import pulse
 from condor_gpu_monitor.node.devices.nvidia import gpm
-from condor_gpu_monitor.node.devices.nvidia.checkup import Checkups, limits
+from condor_gpu_monitor.node.devices.nvidia.checkup import Checkups, Events, limits
 from condor_gpu_monitor.node.devices.nvidia.counters import Counters
 from condor_gpu_monitor.node.devices.nvidia.errors import Calls, device_error
-from condor_gpu_monitor.node.devices.nvidia.events import Events
 from condor_gpu_monitor.node.devices.nvidia.memory import has_numa_memory, read_memory
 from condor_gpu_monitor.node.devices.nvidia.power import PowerMeter, SteadyLoad
 from condor_gpu_monitor.node.devices.nvidia.slices import Slices
 from condor_gpu_monitor.node.devices.nvidia.whole import WholeGpu
-from condor_gpu_monitor.node.devices.protocol import DeviceError
+from condor_gpu_monitor.node.devices.protocol import DeviceError, heartbeat
 
 if TYPE_CHECKING:
     from condor_gpu_monitor.node.devices.nvidia.dcgm import Dcgm
@@ -70,7 +68,7 @@ class NvmlBoard:
             if used is None or used != self._whole.processes.memory_used:
                 return True
             self._whole.stuck.note_look()
-            return self._whole.utilization.strays_from(self._handle, expected)
+            return self._whole.utilization.deviates_from(self._handle, expected)
         except DeviceError:
             return True
 
@@ -97,13 +95,13 @@ class NvmlBoard:
 
     def _take_xids(self) -> dict[str, tuple[int, ...]]:
         xids = self._events.take_xids() if self._events else []
-        return self._slices.share_out(self.devices[0], xids) if xids else {}
+        return self._slices.xids_by_device(self.devices[0], xids) if xids else {}
 
     def _attach(self) -> None:
         handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
-        pulse.beat()
+        heartbeat()
         uuid = pynvml.nvmlDeviceGetUUID(handle)
-        pulse.beat()
+        heartbeat()
         self._calls.forget()
         if self._whole.counters:
             self._whole.counters.close()

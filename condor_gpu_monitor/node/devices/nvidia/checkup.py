@@ -1,4 +1,4 @@
-"""The figures of a board that change slowly, or seldom: its temperatures, its clock and its health."""
+"""A board's health: its Xid events, and slowly changing figures such as its temperatures and clock."""
 
 from __future__ import annotations
 
@@ -38,10 +38,18 @@ _REQUEST = [(field, 0) for field in _FIELDS]
 # The value's type, error and bytes, read faster than pynvml does it.
 _RESULT = struct.Struct("24xii8s")
 _VALUE_TYPES = dict(enumerate(map(struct.Struct, "dILQqiH")))
+_NO_INSTANCE = 0xFFFFFFFF
+_XID, _GPU_UNAVAILABLE = 0x8, 0x4000
+# These carry no Xid, and a check-up finds their cause: an uncorrected ECC error, a failure to retire memory,
+# a fatal poison error, and a new recovery action.
+_OTHER_FAULTS = 0x2 | 0x800 | 0x2000 | 0x8000
+# The GPU's firmware has stopped answering. The driver sends this Xid as _GPU_UNAVAILABLE.
+_FIRMWARE_TIMEOUT = 119
+_MOST_EVENTS_A_POLL = 32
 
 
 def limits(calls: Calls, handle: Any) -> dict[str, Any]:
-    """The fields of `Device` that a check-up's figures are held against."""
+    """Return the fields of `Device` that hold the board's highest clock and memory temperature."""
     mhz = calls.maybe("nvmlDeviceGetMaxClockInfo", handle, _SM_CLOCK)
     celsius = calls.maybe("nvmlDeviceGetTemperatureThreshold", handle, _MEMORY_LIMIT)
     return {
@@ -51,6 +59,8 @@ def limits(calls: Calls, handle: Any) -> dict[str, Any]:
 
 
 class Checkups:
+    """Reads a board's temperatures, clock and error counts, and decides when that is due."""
+
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
         self._due = float("-inf")
@@ -75,7 +85,7 @@ class Checkups:
         return checked is None or not checked / _POWER_STEP <= watts <= checked * _POWER_STEP
 
     def read(self, handle: Any, now: float, gauges: dict[str, float]) -> None:
-        """Add the figures to `gauges`."""
+        """Read the figures of a check-up, and add them to `gauges`."""
         maybe = self._calls.maybe
         celsius = maybe("nvmlDeviceGetTemperature", handle, _CHIP_SENSOR)
         if celsius is None:
@@ -108,3 +118,38 @@ class Checkups:
         self._has_fabric = bool(info.state)
         is_ready = info.state == _FABRIC_COMPLETED and info.status in _SUCCESS_OR_NOT_SUPPORTED
         return self._has_fabric and not is_ready
+
+
+class Events:
+    """A board's Xids and other fault events. Each comes only once, so it is kept until it is taken."""
+
+    def __init__(self, calls: Calls, handle: Any) -> None:
+        self._calls = calls
+        self._xids: list[tuple[int, int]] = []
+        self._set = calls.maybe("nvmlEventSetCreate")
+        if self._set is not None:
+            # One unsupported type would fail the whole registration.
+            supported = calls.maybe("nvmlDeviceGetSupportedEventTypes", handle) or _XID
+            wanted = supported & (_XID | _GPU_UNAVAILABLE | _OTHER_FAULTS)
+            calls.maybe("nvmlDeviceRegisterEvents", handle, wanted, self._set)
+
+    def poll(self) -> bool:
+        """Read the waiting events. True if there were any."""
+        for count in range(_MOST_EVENTS_A_POLL):
+            event = None if self._set is None else self._calls.maybe("nvmlEventSetWait_v2", self._set, 0)
+            if event is None:
+                return count > 0
+            if event.eventType & _XID:
+                self._xids.append((event.eventData, event.gpuInstanceId))
+            elif event.eventType & _GPU_UNAVAILABLE:
+                self._xids.append((event.eventData or _FIRMWARE_TIMEOUT, _NO_INSTANCE))
+        return True
+
+    def take_xids(self) -> list[tuple[int, int]]:
+        """Each Xid that was read since the last call, with the MIG GPU instance that it names."""
+        xids, self._xids = self._xids, []
+        return xids
+
+    def close(self) -> None:
+        if self._set is not None:
+            self._calls.maybe("nvmlEventSetFree", self._set)

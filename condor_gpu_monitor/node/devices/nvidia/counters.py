@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class Counters:
-    """`gpm_sample` is None without GPM, and `dcgm` unless the site has switched it on."""
+    """Reads a device's profiling counters from GPM, or else from DCGM.
+
+    `gpm_sample` is None without GPM, and `dcgm` is None unless the site has switched it on.
+    """
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ from condor_gpu_monitor.node.devices.nvidia.dcgm_output import (
     parse_gpus,
     parse_instances,
 )
-from condor_gpu_monitor.node.devices.nvidia.dcgm_process import DcgmError, Dcgmi, Watch
+from condor_gpu_monitor.node.devices.nvidia.dcgm_process import DcgmError, Dcgmi, DmonProcess
 from condor_gpu_monitor.node.devices.nvidia.profilers import Profilers
 
 UNWANTED_AFTER_SECONDS = 15.0
@@ -41,14 +41,14 @@ class _Model:
 
     def __init__(self) -> None:
         self.asked: dict[Key, float] = {}
-        self.watches: list[Watch] = []
-        self.ending: list[Watch] = []
+        self.watches: list[DmonProcess] = []
+        self.ending: list[DmonProcess] = []
         self.quiet: set[Key] = set()
         self.unknown: set[Key] = set()
         self.error: str | None = None
         # Counts the signs that instances have changed, which may renumber the others.
-        self.doubts = 0
-        self.doubts_settled = 0
+        self.changes = 0
+        self.changes_handled = 0
         self.next_check = 0.0
         self.retry_at = 0.0
         self.failures = 0
@@ -58,13 +58,15 @@ class _Model:
 
 
 class Dcgm:
+    """Keeps a `dcgmi dmon` running for each model of GPU that is asked for, and hands out its rows."""
+
     def __init__(self, dcgmi: str) -> None:
         self._dcgmi = Dcgmi(dcgmi)
         self._lock = threading.Lock()
         self._models: dict[str, _Model] = {}
         self._wake = threading.Event()
         self._profilers = Profilers()
-        self._keeper: threading.Thread | None = None
+        self._supervisor: threading.Thread | None = None
 
     @property
     def error(self) -> str | None:
@@ -81,18 +83,18 @@ class Dcgm:
             is_new = key not in model.asked
             model.asked[key] = now
             if is_new or _has_gone_quiet(model, parent.id):
-                model.doubts += 1
+                model.changes += 1
                 self._wake.set()
-            if self._keeper is None:
-                self._keeper = threading.Thread(target=self._keep, name="dcgm", daemon=True)
-                self._keeper.start()
+            if self._supervisor is None:
+                self._supervisor = threading.Thread(target=self._supervise, name="dcgm", daemon=True)
+                self._supervisor.start()
             rows = model.rows(key)
             if rows is None:
                 failed = model.error is not None or key in model.unknown
                 return {}, dict.fromkeys(FIELDS.values(), "no-counters" if failed else "not-measured")
-            return rows.take() if model.doubts == model.doubts_settled else ({}, {})
+            return rows.take() if model.changes == model.changes_handled else ({}, {})
 
-    def _keep(self) -> None:
+    def _supervise(self) -> None:
         stay_away_until = 0.0
         while True:
             if self._wake.wait(_KEEP_EVERY):
@@ -115,7 +117,7 @@ class Dcgm:
         now = clock.now()
         with self._lock:
             model.asked = {key: at for key, at in model.asked.items() if now - at < UNWANTED_AFTER_SECONDS}
-            wanted, doubts = list(model.asked), model.doubts
+            wanted, changes = list(model.asked), model.changes
         model.ending = [watch for watch in model.ending if not watch.stop()]
         if not wanted:
             self._stop(model)
@@ -132,9 +134,9 @@ class Dcgm:
                 model.error, model.failures = None, 0
         if now < model.retry_at or model.ending:
             return
-        if not model.watches or doubts != model.doubts_settled or now >= model.next_check:
+        if not model.watches or changes != model.changes_handled or now >= model.next_check:
             self._match_entities(model, wanted)
-            model.doubts_settled = doubts
+            model.changes_handled = changes
             # The engine learns of a new instance a little after NVML does.
             model.next_check = now + (5.0 if model.unknown else RECHECK_SECONDS)
 
@@ -158,7 +160,7 @@ class Dcgm:
             raise DcgmError("DCGM has no profiling counters for this model")
         for first in range(0, len(known), _ENTITIES_A_WATCH):
             part = {key: names[key] for key in known[first : first + _ENTITIES_A_WATCH]}
-            model.watches.append(Watch(self._dcgmi, part, fields, self._lock))
+            model.watches.append(DmonProcess(self._dcgmi, part, fields, self._lock))
 
     def _stop(self, model: _Model) -> None:
         with self._lock:

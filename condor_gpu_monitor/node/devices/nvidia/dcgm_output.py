@@ -41,7 +41,7 @@ Measured = tuple[dict[str, tuple[Span, ...]], dict[str, str]]
 
 
 def parse_gpus(listing: str) -> dict[Key, str]:
-    """From `discovery -l`, the name that each GPU has in dmon's rows."""
+    """Parse `discovery -l`, and return the name that each GPU has in dmon's rows."""
     names: dict[Key, str] = {}
     number = None
     for line in listing.splitlines():
@@ -54,7 +54,7 @@ def parse_gpus(listing: str) -> dict[Key, str]:
 
 
 def parse_instances(hierarchy: str) -> dict[Key, str]:
-    """From `discovery -c`, the same for each GPU instance. DCGM numbers them in its own way."""
+    """Parse `discovery -c`, and return the name that each GPU instance has in dmon's rows."""
     names: dict[Key, str] = {}
     parent = None
     for line in hierarchy.splitlines():
@@ -68,7 +68,7 @@ def parse_instances(hierarchy: str) -> dict[Key, str]:
 
 
 def parse_fields(listing: str) -> list[int]:
-    """From `profile -l`, the fields to watch.
+    """Parse `profile -l`, and return the fields to watch.
 
     Subgroups of one letter share hardware. DCGM would take turns among them, which at our rate leaves
     each with false zeros, so only the most needed subgroup of a letter is watched.
@@ -158,7 +158,7 @@ class Rows:
         return {metric: tuple(found) for metric, found in spans.items()}, reasons
 
     def _ends(self) -> list[float]:
-        """Rows carry no time. Each is half a period old on average, and older if it waited in the pipe."""
+        """Estimate when each row ended. A row is half a period old, and older if it waited in the pipe."""
         ends, latest = [], float("inf")
         for time, _ in reversed(self._rows):
             latest = min(time - ROW_SECONDS / 2, latest - ROW_SECONDS)

@@ -19,7 +19,7 @@ ANSWER_SECONDS = 15.0
 
 
 class DcgmError(Exception):
-    """The message names the cause."""
+    """`dcgmi` failed. The message names the cause."""
 
 
 def _complaint(output: str) -> str:
@@ -29,7 +29,7 @@ def _complaint(output: str) -> str:
 
 
 class Dcgmi:
-    """Use it from one thread that lives as long as the children: they get SIGTERM when it ends."""
+    """Starts `dcgmi` commands. Use it from one lasting thread: they get SIGTERM when that thread ends."""
 
     def __init__(self, program: str) -> None:
         self._program = program
@@ -68,7 +68,7 @@ class Dcgmi:
         return output
 
 
-class Watch:
+class DmonProcess:
     """One running `dcgmi dmon`. Hold `lock` to use `rows`."""
 
     def __init__(
@@ -110,7 +110,7 @@ class Watch:
         return None
 
     def stop(self) -> bool:
-        """Whether it has ended. Call it again if not."""
+        """Ask the process to end, and return whether it has. Call it again if not."""
         self._child.terminate()
         self._reader.join(0.5)
         return not self._reader.is_alive()

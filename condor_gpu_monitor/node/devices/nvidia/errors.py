@@ -9,8 +9,7 @@ import pynvml
 
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import FAILING, LOST, NO_DRIVER
-from condor_gpu_monitor.node.devices import pulse
-from condor_gpu_monitor.node.devices.protocol import DeviceError
+from condor_gpu_monitor.node.devices.protocol import DeviceError, heartbeat
 from condor_gpu_monitor.node.fitness import NEEDS_RESET, UNRESPONSIVE
 
 NOT_FOUND = 6
@@ -74,7 +73,7 @@ class Calls:
         return self._call(name, arguments)[1]
 
     def need(self, name: str, *arguments: Any) -> Any:
-        """The same, with Unavailable for None."""
+        """Return the result of pynvml's function `name`. Raises Unavailable or DeviceError."""
         code, result = self._call(name, arguments)
         if not code:
             return result
@@ -109,14 +108,14 @@ class Calls:
                 self.answered = True
                 return 0, result
             finally:
-                pulse.beat()
+                heartbeat()
         self.last_error = code
         if code in _UNSUPPORTED:
             self._unsupported[form] = code, clock.now() + ASK_AGAIN_SECONDS
         return code, None
 
     def dated(self, name: str, *arguments: Any) -> tuple[Any, float]:
-        """The same for a counter, with the time of its value."""
+        """Return a counter's value, as `need` does, and the time of that value."""
         began = clock.now()
         result = self.need(name, *arguments)
         if clock.now() - began > _DATABLE_SECONDS:

@@ -43,7 +43,7 @@ _LOCK_SECONDS = 0.1
 
 
 class _SamplingLock:
-    """The library crashes if two threads sample at once, even on different GPUs."""
+    """Lets one thread take a GPM sample at a time. Two crash the library, even on different GPUs."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -74,7 +74,7 @@ def has_gpm(calls: Calls, handle: Any) -> bool:
 
 
 class Gpm:
-    """`sample(buffer)` takes a sample of a whole GPU or of a slice, and returns its time."""
+    """Turns GPM samples into spans. `sample(buffer)` samples a GPU or a slice, and returns the time."""
 
     def __init__(self, calls: Calls, sample: Callable[[Any], float]) -> None:
         self._calls = calls

@@ -41,7 +41,7 @@ def read_memory(calls: Calls, handle: Any) -> tuple[dict[str, float], str | None
 
 
 def has_numa_memory(calls: Calls, handle: Any) -> bool:
-    """As on a GH200, where the kernel keeps file cache and ended processes' pages in the GPU's memory."""
+    """Whether the GPU's memory is a NUMA node, as on a GH200. The kernel then keeps file cache in it."""
     return calls.maybe("nvmlDeviceGetNumaNodeId", handle) is not None
 
 
@@ -59,7 +59,7 @@ class Processes:
         self._listed_at = 0.0
 
     def are_as_listed(self, memory_used: float | None) -> bool:
-        """With several processes, one may take what another has freed, and the total not change."""
+        """Whether the last list still holds. Of several processes, one may take what another has freed."""
         if (
             self.listed is None
             or len(self.listed) > 1
@@ -70,7 +70,7 @@ class Processes:
         return clock.now() - self._listed_at < _LIST_EVERY
 
     def follow(self, handle: Any, memory_used: float | None, anyway: bool) -> bool:
-        """True if they were listed anew."""
+        """List the processes again if there is a sign of change, and return whether it did."""
         # A process may have taken the place of one that has ended, with just as much memory.
         if not anyway and self.are_as_listed(memory_used) and all(map(_is_there, self.listed or ())):
             return False

@@ -34,7 +34,7 @@ class Place(NamedTuple):
 
 
 def find_slices(board_handle: Any, most: int) -> dict[Place, Any]:
-    """Each slice's handle."""
+    """Return the NVML handle of each of a board's slices."""
     found = {}
     for index in range(most):
         calls = Calls()
@@ -115,7 +115,10 @@ class Slice:
     def take_counters(
         self, thorough: bool, taken: dict[int, Any]
     ) -> tuple[dict[str, tuple[Span, ...]], dict[str, str]]:
-        """`taken` holds this poll's counters by GPU instance, which its compute instances share."""
+        """Take the slice's profiling counters.
+
+        `taken` holds this poll's counters by GPU instance, which its compute instances share.
+        """
         if self._counters.source != "dcgm":
             return self._counters.take(thorough)
         if self._place.instance_id not in taken:

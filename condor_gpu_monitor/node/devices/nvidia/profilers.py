@@ -27,7 +27,7 @@ def _is_profiler(pid: int, name: str) -> bool:
 
 
 class Profilers:
-    """After its first look it reads only new processes, so that the host's others cost nothing."""
+    """Finds running profilers. After its first scan it reads only new processes."""
 
     def __init__(self) -> None:
         self._last_pid: int | None = None

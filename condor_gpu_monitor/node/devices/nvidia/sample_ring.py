@@ -1,4 +1,4 @@
-"""From the driver's ring of utilization samples to spans on our clock, with none lost or repeated."""
+"""Turns the driver's ring of utilization samples into spans on our clock, with none lost or repeated."""
 
 from __future__ import annotations
 
@@ -31,10 +31,11 @@ class SampleClock:
         self._bounds: list[tuple[float, float]] = []
 
     def start(self, highest: float, period: float, system_offsets: Sequence[float]) -> None:
-        """At the first poll, only a system clock can date the samples."""
+        """Set the offset at the first poll, if the timestamps fit one of the system's clocks."""
         self.offset = next((x for x in system_offsets if -_SLACK <= highest - x <= period + 0.2), None)
 
     def narrow(self, lowest: float, highest: float, period: float, system_offsets: Sequence[float]) -> None:
+        """Add one poll's bounds on the offset, in seconds, and estimate the offset again."""
         if self.offset is not None and not lowest - _LONGEST_PERIOD <= self.offset <= highest + period:
             self._bounds = []  # The clock has stepped.
         bounds = self._bounds = [*self._bounds[1 - _KEPT_BOUNDS :], (min(lowest, highest), highest)]
@@ -51,7 +52,7 @@ class SampleClock:
 
 
 class SampleRing:
-    """Timestamps are microseconds on a clock that NVML doesn't name, and that may step."""
+    """One GPU's samples. Timestamps are microseconds on a clock that NVML doesn't name, and may step."""
 
     def __init__(self) -> None:
         self.since = 0  # what to ask the driver for next
@@ -70,7 +71,10 @@ class SampleRing:
         self._seen: set[int] | None = None
 
     def take(self, samples: Sequence[tuple[int, int]], now: float, clocks: Iterable[float]) -> list[Span]:
-        """`samples` are (timestamp, percent) after `since`. `clocks` are the system's, read at `now`."""
+        """Return the spans of the new samples.
+
+        `samples` are (timestamp, percent) after `since`. `clocks` are the system's, read at `now`.
+        """
         first, previous_poll, self._last_poll = self._last_poll is None, self._last_poll, now
         rewound = not first and self.since == 0
         fresh = self._unseen(samples) if rewound else sorted(s for s in samples if s[0] > self.since)

@@ -1,4 +1,4 @@
-"""All the MIG slices of one board."""
+"""Reads all the MIG slices of one board, and flags the figures of DCGM that are known to mislead."""
 
 from __future__ import annotations
 
@@ -6,14 +6,55 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from condor_gpu_monitor.common.host import clock
-from condor_gpu_monitor.common.model import Device, Reading, Span
-from condor_gpu_monitor.node.devices.nvidia.dcgm_doubts import StoppedProfiler, doubt_mixed_sizes
+from condor_gpu_monitor.common.model import JOB_COUNTERS, Device, Reading, Span
+from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.devices.nvidia.errors import Calls
 from condor_gpu_monitor.node.devices.nvidia.mig import Place, Slice, find_slices
 from condor_gpu_monitor.node.devices.rates import LONGEST_UNREAD
 
 if TYPE_CHECKING:
     from condor_gpu_monitor.node.devices.nvidia.dcgm import Dcgm
+# An idle board in MIG mode draws up to about a third of its limit.
+_LOAD_PART_OF_LIMIT = 0.4
+_POWER_LAG_SECONDS = 2.0
+_COUNTED = "utilization", "graphics_activity", *JOB_COUNTERS
+
+
+def flag_mixed_sizes(readings: Sequence[Reading], sizes: Sequence[int]) -> list[Reading]:
+    """Mark DCGM's averages `mixed-slices` on all but the smallest instances, since they read too low."""
+    return [
+        reading._replace(reasons={"utilization": str(Reason.MIXED_SLICES), **reading.reasons})
+        if reading.source == "dcgm" and size > min(sizes) and "utilization" in reading.spans
+        else reading
+        for reading, size in zip(readings, sizes)
+    ]
+
+
+class StoppedProfiler:
+    """Detects the zeros of a stopped DCGM profiler. Only the board's power tells them from idleness."""
+
+    def __init__(self) -> None:
+        self.is_stopped = False
+        self._suspect_since: float | None = None
+
+    def check(self, readings: Sequence[Reading], power: Sequence[Span], limit: float | None) -> list[Reading]:
+        """The readings of all the board's slices, less such zeros. `limit` is the board's, in watts."""
+        counted = [
+            r.spans["utilization"] for r in readings if r.source == "dcgm" and "utilization" in r.spans
+        ]
+        if len(counted) == len(readings) > 0 and power and limit:
+            zeros = not any(span.value for spans in counted for span in spans)
+            if not zeros or power[-1].value < _LOAD_PART_OF_LIMIT * limit:
+                self._suspect_since = None
+            elif self._suspect_since is None:
+                self._suspect_since = power[-1].start
+            since = self._suspect_since
+            self.is_stopped = since is not None and power[-1].end - since >= _POWER_LAG_SECONDS
+        return [_without_counters(reading) for reading in readings] if self.is_stopped else list(readings)
+
+
+def _without_counters(reading: Reading) -> Reading:
+    return reading._replace(spans={}, reasons={**reading.reasons, **dict.fromkeys(_COUNTED, "bad-values")})
 
 
 class Slices:
@@ -53,11 +94,11 @@ class Slices:
         readings = [piece.read(thorough, list_anyway, taken) for piece in self._slices.values()]
         if self._dcgm:
             readings = self._profiler.check(readings, power, self._limit_watts)
-            readings = doubt_mixed_sizes(readings, [place.instance_size for place in self._slices])
+            readings = flag_mixed_sizes(readings, [place.instance_size for place in self._slices])
         return [r._replace(spans={**r.spans, "power": power}) for r in readings] if power else readings
 
     def have_news(self, slack_seconds: float) -> bool:
-        """Slices have no ring to look at, so only a slack that outlasts any load can spare a reading."""
+        """Whether the slices must be read. They have no samples, so only a large slack spares a reading."""
         if self._dcgm or clock.now() - self._read_at >= min(slack_seconds, LONGEST_UNREAD):
             return True
         return any(piece.memory_has_changed() for piece in self._slices.values())
@@ -65,7 +106,7 @@ class Slices:
     def read_memory(self) -> list[Reading]:
         return [piece.read_memory() for piece in self._slices.values()]
 
-    def share_out(self, board: Device, xids: Sequence[tuple[int, int]]) -> dict[str, tuple[int, ...]]:
+    def xids_by_device(self, board: Device, xids: Sequence[tuple[int, int]]) -> dict[str, tuple[int, ...]]:
         """Return each device's Xids. One that names a GPU instance goes to its slices, any other to all."""
         known = {place.instance_id for place in self._slices}
         devices = board, *(piece.device for piece in self._slices.values())

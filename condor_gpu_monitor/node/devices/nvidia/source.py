@@ -11,10 +11,10 @@ import pynvml
 from condor_gpu_monitor.common.host.system import IS_WINDOWS, NVML_LIBRARY
 from condor_gpu_monitor.common.model import NO_DRIVER
 from condor_gpu_monitor.common.settings import Settings
-from condor_gpu_monitor.node.devices import TAP_VARIABLE, pulse
+from condor_gpu_monitor.node.devices import TRACE_VARIABLE
 from condor_gpu_monitor.node.devices.nvidia.board import NvmlBoard
 from condor_gpu_monitor.node.devices.nvidia.errors import Calls, device_error
-from condor_gpu_monitor.node.devices.protocol import DeviceError, SourceAbsent
+from condor_gpu_monitor.node.devices.protocol import DeviceError, SourceAbsent, heartbeat
 
 if TYPE_CHECKING:
     from condor_gpu_monitor.node.devices.nvidia.dcgm import Dcgm
@@ -50,7 +50,7 @@ class NvmlSource:
         try:
             if self._driver_version is None:
                 pynvml.nvmlInit()
-                pulse.beat()
+                heartbeat()
                 self._driver_version = Calls().maybe("nvmlSystemGetDriverVersion") or ""
             count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
@@ -87,8 +87,8 @@ def _source_error(error: pynvml.NVMLError) -> DeviceError:
 
 
 def open_source(settings: Settings) -> NvmlSource:
-    if TAP_VARIABLE in os.environ:
-        from condor_gpu_monitor.node.devices.nvidia.tap import tap_calls
+    if TRACE_VARIABLE in os.environ:
+        from condor_gpu_monitor.node.devices.nvidia.call_tracer import trace_calls
 
-        tap_calls(os.environ[TAP_VARIABLE])
+        trace_calls(os.environ[TRACE_VARIABLE])
     return NvmlSource(settings)

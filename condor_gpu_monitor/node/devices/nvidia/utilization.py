@@ -73,7 +73,7 @@ class Utilization:
         self._looked_at = 0.0 if self._ring.silent or not batch else clock.now()
         return batch, reason
 
-    def strays_from(self, handle: Any, expected: Expectation) -> bool:
+    def deviates_from(self, handle: Any, expected: Expectation) -> bool:
         # Not even the largest swing of the load would use up the slack.
         usual, slack = expected
         unseen, swing = clock.now() - self._looked_at, max(usual, 1 - usual)

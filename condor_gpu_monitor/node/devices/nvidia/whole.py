@@ -1,4 +1,4 @@
-"""The use of an NVIDIA GPU that has no slices."""
+"""Reads the utilization, processes and counters of an NVIDIA GPU that has no slices."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from typing import Any
 
 from condor_gpu_monitor.common.model import JOB_COUNTERS, MOST_WATTS, GpuProcess, Span
 from condor_gpu_monitor.common.reasons import Reason
+from condor_gpu_monitor.node.devices.nvidia.apportioning import apportioned, busy_intervals
 from condor_gpu_monitor.node.devices.nvidia.counters import Counters
 from condor_gpu_monitor.node.devices.nvidia.errors import Calls
 from condor_gpu_monitor.node.devices.nvidia.memory import Processes
 from condor_gpu_monitor.node.devices.nvidia.power import SteadyLoad, present_watts
-from condor_gpu_monitor.node.devices.nvidia.shaping import pieces, shaped
 from condor_gpu_monitor.node.devices.nvidia.stuck import StuckUtilization, zeroed
 from condor_gpu_monitor.node.devices.nvidia.utilization import Utilization, mean_of, weighed
 from condor_gpu_monitor.node.devices.rates import after
@@ -49,7 +49,7 @@ class WholeGpu:
         return listed_anew
 
     def quirks(self) -> dict[str, float]:
-        """Those of `Reading.quirks` that are about its utilization."""
+        """Return the entries of `Reading.quirks` that are about utilization."""
         found = {"stuck_utilization": 1.0} if self.stuck.is_stuck and self._is_surely_empty else {}
         if self.utilization.lag:
             found["sample_lag"] = round(self.utilization.lag, 1)
@@ -64,7 +64,7 @@ class WholeGpu:
         gauges: dict[str, float],
         reasons: dict[str, str],
     ) -> tuple[GpuProcess, ...] | None:
-        """The processes. It adds the other figures to its arguments."""
+        """Return the GPU's processes, and add its other figures to `spans`, `gauges` and `reasons`."""
         if self.counters:
             counted, why_not = self.counters.take(thorough)
             spans.update(counted)
@@ -120,4 +120,4 @@ class WholeGpu:
         for metric, idle, most in [("power", self._idle_watts, MOST_WATTS), *_COUNTER_RANGES]:
             if idle is not None and len(spans.get(metric, ())) == 1:
                 [span] = spans[metric]
-                spans[metric] = shaped(span, pieces(span.start, span.end, busy), idle, most)
+                spans[metric] = apportioned(span, busy_intervals(span.start, span.end, busy), idle, most)

@@ -10,7 +10,7 @@ from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.node.monitor.delivery.output import Output
 from condor_gpu_monitor.node.monitor.delivery.views import slot_attributes
 from condor_gpu_monitor.node.monitor.tracking.startd import Startd
-from condor_gpu_monitor.node.runtime.budget import Budget
+from condor_gpu_monitor.node.runtime.backoff import TokenBucket
 from condor_gpu_monitor.node.sampling.inventory import Inventory
 from condor_gpu_monitor.node.snapshot import StaleContext
 from condor_gpu_monitor.node.startd.cron import slot_tag
@@ -40,7 +40,7 @@ class SlotAds:
         self._output, self._startd, self._inventory = output, startd, inventory
         self._sent: dict[str, _Told] = {}
         # For the whole node, since some releases update every slot at each request.
-        self._budget = Budget(burst=6, refill_seconds=60)
+        self._budget = TokenBucket(burst=6, refill_seconds=60)
 
     def update(self, stale: Mapping[str, list[StaleContext]]) -> None:
         now, slots, is_first = clock.now(), self._startd.slots.slots, not self._sent

@@ -1,4 +1,4 @@
-"""Puts a counter's mean where the work was.
+"""Divides a counter's gain over time, in proportion to the GPU's utilization.
 
 A counter is read seldom, and late on a slow driver, so its span can reach across a run's start or end.
 The ring of utilization samples says when the GPU was idle within it.
@@ -10,14 +10,14 @@ from collections.abc import Sequence
 
 from condor_gpu_monitor.common.model import Span
 
-# Over less time than this, the ring's own period would misplace more than the shaping puts right.
+# Over less time than this, the ring's own period would misplace more than the apportioning puts right.
 _SHORTEST = 0.5
 # A load that comes and goes more often than this is close enough to its mean.
-_MOST_PIECES = 7
+_MOST_INTERVALS = 7
 
 
-def pieces(start: float, end: float, busy: Sequence[Span]) -> list[Span]:
-    """`start` to `end` in idle and busy stretches, each with its utilization. Empty if that is unknown."""
+def busy_intervals(start: float, end: float, busy: Sequence[Span]) -> list[Span]:
+    """Cut `start` to `end` into idle and busy intervals, each with its utilization. Empty if unknown."""
     inside = [span for span in busy if span.end > start and span.start < end]
     if not inside or inside[0].start > start + _SHORTEST or inside[-1].end < end - 2 * _SHORTEST:
         return []
@@ -37,13 +37,16 @@ def pieces(start: float, end: float, busy: Sequence[Span]) -> list[Span]:
     return found
 
 
-def shaped(span: Span, stretches: Sequence[Span], idle: float, most: float) -> tuple[Span, ...]:
-    """The same amount: `idle` where the GPU was idle, and the rest in step with its work, up to `most`."""
+def apportioned(span: Span, intervals: Sequence[Span], idle: float, most: float) -> tuple[Span, ...]:
+    """Return spans with the same total as `span`, or `span` itself if that can't be done.
+
+    They have the value `idle` where the GPU was idle, and the rest in proportion to its work, up to `most`.
+    """
     seconds = span.end - span.start
-    if not 1 < len(stretches) <= _MOST_PIECES or seconds < _SHORTEST or span.value <= idle:
+    if not 1 < len(intervals) <= _MOST_INTERVALS or seconds < _SHORTEST or span.value <= idle:
         return (span,)
-    work = sum([value * (end - start) for start, end, value in stretches])
+    work = sum([value * (end - start) for start, end, value in intervals])
     gain = (span.value - idle) * seconds / work
-    found = tuple(Span(start, end, idle + gain * value) for start, end, value in stretches)
+    found = tuple(Span(start, end, idle + gain * value) for start, end, value in intervals)
     # The amount is then not this work's alone.
     return found if max(piece.value for piece in found) <= most else (span,)

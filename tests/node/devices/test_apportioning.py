@@ -3,11 +3,11 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from condor_gpu_monitor.common.model import Span
-from condor_gpu_monitor.node.devices.nvidia.shaping import pieces, shaped
+from condor_gpu_monitor.node.devices.nvidia.apportioning import apportioned, busy_intervals
 
 
 def power(mean, *busy):
-    return shaped(Span(0, 8, mean), pieces(0, 8, [Span(*span) for span in busy]), 50, 1000)
+    return apportioned(Span(0, 8, mean), busy_intervals(0, 8, [Span(*span) for span in busy]), 50, 1000)
 
 
 def test_a_late_reading_gives_a_run_its_own_seconds_of_power():

@@ -18,8 +18,8 @@ from condor_gpu_monitor.node.sampling.sampler import Sampler
 _TURN_SECONDS = 0.02
 
 
-class Watch:
-    """It is the sampler's listener. A script is a generator, which yields whenever it has to wait."""
+class LocalMonitor:
+    """Listens to a sampler, and accounts runs. A script is a generator that yields when it must wait."""
 
     def __init__(self, settings: Settings) -> None:
         self.log = Log("/dev/null")
@@ -52,7 +52,7 @@ class Watch:
             raise self._error
 
     def look_at(self, device_ids: Sequence[str]) -> Iterator[None]:
-        """Wait for a fresh reading of each."""
+        """Wait for a fresh reading of each of these devices."""
         asked = clock.now()
         self._sampler.look_at(device_ids)
         while not all(

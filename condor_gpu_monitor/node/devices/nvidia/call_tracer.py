@@ -1,4 +1,4 @@
-"""Writes each call into NVML to a file, as it happens. `diagnose.recording` reads that file.
+"""Writes each call into NVML to a file, as it happens. `admin.selftest.recording` reads that file.
 
 A call gets one line as it begins and one as it returns, so that one which hangs or crashes still shows.
 Lines without a name say that the process was still alive, which tells a hung call from one that was cut off.
@@ -25,8 +25,8 @@ _REFERENCE = type(ctypes.byref(ctypes.c_int()))
 _SIGN_OF_LIFE_SECONDS = 0.5
 
 
-def tap_calls(path: str) -> None:
-    """From now on, for this whole process."""
+def trace_calls(path: str) -> None:
+    """From now on, append each NVML call of this process to the file at `path`."""
     find = pynvml._nvmlGetFunctionPointer
     file, numbers = os.open(path, os.O_WRONLY | os.O_APPEND), itertools.count()
 
@@ -46,7 +46,7 @@ def tap_calls(path: str) -> None:
         write({**line, "arguments": list(map(_answered, arguments))})
         return code
 
-    def find_tapped(name: str) -> Any:
+    def find_traced(name: str) -> Any:
         if name == "nvmlErrorString":
             return find(name)
         try:
@@ -61,7 +61,7 @@ def tap_calls(path: str) -> None:
             write({"client": os.getpid(), "time": clock.now()})
 
     threading.Thread(target=show_life, daemon=True).start()
-    pynvml._nvmlGetFunctionPointer = find_tapped
+    pynvml._nvmlGetFunctionPointer = find_traced
 
 
 def buffer_of(argument: Any) -> Any:
@@ -72,7 +72,7 @@ def buffer_of(argument: Any) -> Any:
 
 
 def given(argument: Any) -> Any:
-    """A number or a handle as it is, and an empty object for a buffer."""
+    """Describe an argument for the file: a number or a handle as it is, and a buffer as an empty object."""
     if buffer_of(argument) is not None:
         return {}
     if argument is None or isinstance(argument, int):

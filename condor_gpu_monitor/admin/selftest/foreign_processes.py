@@ -1,4 +1,4 @@
-"""Whether anyone else uses a GPU."""
+"""Detects other users of the GPU, before and during a selftest."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _LEEWAY_MIB = 36
 
 
 def why_busy(device: Device, readings: Sequence[Reading], since: float) -> str | None:
-    """From a device's readings. The driver hides processes of other containers, but not their use."""
+    """Return why a device can't be tested now, or None.
+
+    The driver hides the processes of other containers, but not their use.
+    """
     if not readings:
         return "the driver gave no reading of it"
     last = readings[-1]
@@ -40,7 +43,7 @@ def why_busy(device: Device, readings: Sequence[Reading], since: float) -> str |
     return None
 
 
-class Company:
+class ForeignProcesses:
     """Tells our loads from other processes. In a container, the driver may know ours by the host's pids."""
 
     def __init__(self) -> None:
@@ -57,8 +60,11 @@ class Company:
         self._ours |= {self._alias} if self._alias else set()
         self._load = self._alias = None
 
-    def strangers(self, pids: Collection[int]) -> list[int]:
-        """One unknown process passes for the load, until the load itself or a second one is listed."""
+    def among(self, pids: Collection[int]) -> list[int]:
+        """Return those of `pids` that are not our loads.
+
+        One unknown process passes for the load, until the load itself or a second one is listed.
+        """
         unknown = sorted(set(pids) - self._ours)
         if self._load in pids:
             self.has_our_pids = True

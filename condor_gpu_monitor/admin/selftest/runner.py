@@ -1,4 +1,4 @@
-"""The course of a selftest: choose a GPU, run each load on it, and stop at the first sign of trouble."""
+"""Runs a selftest: chooses a GPU, puts each load on it, and stops at the first sign of trouble."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from condor_gpu_monitor.admin.selftest import load
-from condor_gpu_monitor.admin.selftest.company import Company, why_busy
+from condor_gpu_monitor.admin.selftest.foreign_processes import ForeignProcesses, why_busy
+from condor_gpu_monitor.admin.selftest.local_monitor import LocalMonitor
 from condor_gpu_monitor.admin.selftest.permission import Permission
-from condor_gpu_monitor.admin.selftest.smi import Sample, Smi
-from condor_gpu_monitor.admin.selftest.watch import Watch
+from condor_gpu_monitor.admin.selftest.smi import Smi, SmiSample
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.host.python import module_command
@@ -38,7 +38,7 @@ class Run(NamedTuple):
     usage: RunUsage
 
 
-class Trial:
+class LoadRunner:
     def __init__(
         self,
         settings: Settings,
@@ -49,10 +49,10 @@ class Trial:
     ) -> None:
         self.device: Device | None = None
         self.runs: list[Run] = []
-        self.samples: list[Sample] = []
+        self.samples: list[SmiSample] = []
         self.why_no_samples = ""
-        self.company = Company()
-        self.watch = Watch(settings)
+        self.foreign = ForeignProcesses()
+        self.monitor = LocalMonitor(settings)
         self._settings, self._permission, self._tell = settings, permission, tell
         self._wanted, self._seconds = wanted, seconds
         self._deadline = clock.now() + DEADLINE_SECONDS
@@ -60,13 +60,13 @@ class Trial:
         self._children = contextlib.ExitStack()
 
     def run(self) -> None:
-        """Raises UserError if it refuses or stops. `device` is then set only in the second case."""
+        """Run all loads. Raises UserError if it refuses, or stops; only after a stop is `device` set."""
         with self._children:
-            self.watch.follow(self._guarded(self._script()))
+            self.monitor.follow(self._guarded(self._script()))
 
     def _guarded(self, script: Iterator[None]) -> Iterator[None]:
         for _ in script:
-            log = self.watch.log
+            log = self.monitor.log
             if log.last_internal_error:
                 raise UserError(f"the monitor met an internal error: {log.last_internal_error[1]}")
             if self._trouble or "worker" in log.problems:
@@ -76,26 +76,26 @@ class Trial:
             yield
 
     def _script(self) -> Iterator[None]:
-        while not self.watch.inventory.settled:
+        while not self.monitor.inventory.settled:
             yield
         candidates = self._candidates()
         yield from _pause(_SETTLE_SECONDS)
         since = clock.now()
         yield from _pause(_SETTLE_SECONDS)
-        yield from self.watch.look_at([device.id for device in candidates])
-        reasons = {device: why_busy(device, self.watch.readings[device.id], since) for device in candidates}
+        yield from self.monitor.look_at([device.id for device in candidates])
+        reasons = {device: why_busy(device, self.monitor.readings[device.id], since) for device in candidates}
         device = self.device = _first_without(reasons)
-        self.watch.on_reading = self._check
-        smi, patience = Smi(device.parent_id or device.id), clock.now() + _SMI_START_SECONDS
+        self.monitor.on_reading = self._check
+        smi, deadline = Smi(device.parent_id or device.id), clock.now() + _SMI_START_SECONDS
         self._children.callback(self._keep_samples, smi)
-        while smi.is_starting and clock.now() < patience:
+        while smi.is_starting and clock.now() < deadline:
             yield
         for name, steps in load.plan(self._seconds, device.memory_total).items():
             self._tell(f"{name} load, {sum(step.seconds for step in steps):g} s, on {label(device)}")
             yield from self._measure(name, steps, device)
 
     def _candidates(self) -> list[Device]:
-        inventory = self.watch.inventory
+        inventory = self.monitor.inventory
         devices = [state.device for state in inventory.states.values()]
         found = [device for device in devices if device.vendor == "nvidia" and not device.partitioned]
         if not found:
@@ -112,7 +112,7 @@ class Trial:
         _first_without(reasons)
         return [device for device, reason in reasons.items() if not reason]
 
-    def _measure(self, name: str, steps: list[load.Step], device: Device) -> Iterator[None]:
+    def _measure(self, name: str, steps: list[load.LoadStep], device: Device) -> Iterator[None]:
         start = clock.now()
         process = subprocess.Popen(
             module_command(load.__name__, json.dumps(steps)),
@@ -124,8 +124,8 @@ class Trial:
             preexec_fn=ending_with_us(),
         )
         self._children.callback(process.kill)
-        self.company.load_began(process.pid)
-        run = self.watch.begin_run(name, device, start)
+        self.foreign.load_began(process.pid)
+        run = self.monitor.begin_run(name, device, start)
         while process.poll() is None:
             yield
         run.stop(clock.now())
@@ -133,23 +133,23 @@ class Trial:
         if process.returncode:
             cause = errors.strip().rpartition("\n")[2] or f"exit status {process.returncode}"
             raise UserError(f"the {name} load failed: {cause}")
-        yield from self.watch.look_at([device.id])
+        yield from self.monitor.look_at([device.id])
         yield from _pause(_LAST_LOOK_SECONDS)
-        yield from self.watch.look_at([device.id])
-        self.company.load_ended()
+        yield from self.monitor.look_at([device.id])
+        self.foreign.load_ended()
         if self._trouble:
             raise UserError(self._trouble)
         work = load.Work(*json.loads(output.splitlines()[-1]))
         self.runs.append(Run(name, work, usage_of(run, clock.now())))
-        self.watch.release(run)
+        self.monitor.release(run)
 
     def _check(self, reading: Reading) -> None:
         if self._trouble or not self.device or reading.device_id != self.device.id:
             return
         if reading.health != OK:
             self._trouble = reading.error or reading.health
-        elif strangers := self.company.strangers([process.pid for process in reading.processes or ()]):
-            self._trouble = f"another process ({strangers[0]}) appeared on the GPU"
+        elif foreign := self.foreign.among([process.pid for process in reading.processes or ()]):
+            self._trouble = f"another process ({foreign[0]}) appeared on the GPU"
 
     def _keep_samples(self, smi: Smi) -> None:
         self.samples, self.why_no_samples = smi.finish()
