@@ -19,6 +19,7 @@ COMMANDS = {
     "page": ["report", "html", *HISTORY, "-o", "FILE"],
     "page in a folder": ["report", "html", *HISTORY, "-o", "FOLDER/paused"],
     "invoices": ["report", "cost", *HISTORY, "--rates", INPUTS / "rates.csv", "--invoice-dir", "FOLDER/new"],
+    "recording": ["diagnose", "--record", "FILE"],
     "drop-ins": ["configure", "--config-dir", "FOLDER"],
     "position": ["export", "otlp", "--endpoint", "http://127.0.0.1:9", "--position-file", "FOLDER/paused"],
     "textfile": ["export", "prometheus", "--textfile", "FOLDER/gpu.prom", "--state-dir", INPUTS],

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from condor_gpu_monitor import __version__
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import clock
+from condor_gpu_monitor.common.host.files import checked_path, save_output
 from condor_gpu_monitor.node.devices import TRACE_VARIABLE
 
 FORMAT = 1
@@ -75,9 +76,17 @@ class Recording:
 
 def check_destination(path: str) -> None:
     """Raise UserError unless a recording can be written to `path`. An earlier one is left as it is."""
-    folder = os.path.dirname(os.path.abspath(path))
-    if not path or os.path.isdir(path) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
+    is_device = os.path.exists(path) and not os.path.isfile(path)
+    if not path or os.path.isdir(path) or not os.access(path if is_device else _folder_of(path), os.W_OK):
         raise UserError(f"cannot write the recording to {path!r}: give a file in a folder that you may write")
+
+
+def _folder_of(path: str) -> str:
+    """Return the real folder of `path`; empty if it is missing. Another user's link on the way is refused."""
+    try:
+        return os.path.dirname(checked_path(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
 
 
 @contextlib.contextmanager
@@ -97,5 +106,4 @@ def recording(path: str | None) -> Iterator[Recording]:
         with contextlib.suppress(OSError):
             os.unlink(trace_file)
         if path is not None:
-            with open(path, "w") as file:
-                file.write(text)
+            save_output(path, text.encode())

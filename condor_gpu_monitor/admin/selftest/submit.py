@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import shlex
-import shutil
 import sysconfig
 import tempfile
 import time
@@ -20,6 +19,7 @@ from condor_gpu_monitor.admin.selftest.result import FAIL, Result, from_json
 from condor_gpu_monitor.common.attributes.text import quoted
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import clock
+from condor_gpu_monitor.common.host.files import save_output
 from condor_gpu_monitor.node.startd.slots import parse_ads
 from condor_gpu_monitor.node.startd.tools import ToolError, run_tool
 
@@ -60,7 +60,7 @@ def selftest_as_job(order: Order, tell: Callable[[str], None]) -> Result:
                 run_tool(["condor_rm", job.partition(".")[0]])
             raise
         if order.record is not None and (folder / _RECORDING).exists():
-            shutil.copyfile(folder / _RECORDING, order.record)
+            save_output(order.record, (folder / _RECORDING).read_bytes())
         result = _read_result(job, folder)
     if result.totals:
         ad = _history_ad(job)
