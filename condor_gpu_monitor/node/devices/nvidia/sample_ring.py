@@ -28,6 +28,7 @@ class SampleClock:
     def __init__(self) -> None:
         self.offset: float | None = None
         self.lag = 0.0  # behind the system clock that the timestamps follow, where that is noticeable
+        self._is_exact = False  # the offset is a system clock's
         self._bounds: list[tuple[float, float]] = []
 
     def start(self, highest: float, period: float, system_offsets: Sequence[float]) -> None:
@@ -36,9 +37,16 @@ class SampleClock:
 
     def narrow(self, lowest: float, highest: float, period: float, system_offsets: Sequence[float]) -> None:
         """Add one poll's bounds on the offset, in seconds, and estimate the offset again."""
+        latest = [*self._bounds[1 - _KEPT_BOUNDS :], (min(lowest, highest), highest)]
+        if self._is_exact and self.offset is not None and lowest - _SLACK <= self.offset <= highest + _SLACK:
+            # The usual case: the system clock still fits, so the earlier bounds need no new look.
+            for offset in system_offsets:
+                if abs(offset - self.offset) < _SLACK:
+                    self.offset, self._bounds = offset, latest
+                    return
         if self.offset is not None and not lowest - _LONGEST_PERIOD <= self.offset <= highest + period:
-            self._bounds = []  # The clock has stepped.
-        bounds = self._bounds = [*self._bounds[1 - _KEPT_BOUNDS :], (min(lowest, highest), highest)]
+            del latest[:-1]  # The clock has stepped.
+        bounds = self._bounds = latest
         while True:
             # A delay of ours raises a lower bound, so the two highest don't count.
             low, high = sorted([low for low, _ in bounds])[-3:][0], min([high for _, high in bounds])
@@ -46,9 +54,16 @@ class SampleClock:
                 break
             del bounds[0]
         exact = next((x for x in system_offsets if low - _SLACK <= x <= high + _SLACK), None)
+        self._is_exact = exact is not None
         self.offset = offset = (max(low, high - period) + high) / 2 if exact is None else exact
         lag = min([offset - x for x in system_offsets], key=abs)
         self.lag = lag if _LEAST_LAG < abs(lag) < _MOST_LAG else 0.0
+
+
+def _are_evenly_spaced(samples: Sequence[tuple[int, int]]) -> bool:
+    """Whether sorted samples follow each other evenly. If not, their clock may have stepped among them."""
+    steps = [later[0] - earlier[0] for earlier, later in zip(samples, samples[1:])]
+    return min(steps) > 0.6 * max(steps)
 
 
 class SampleRing:
@@ -98,8 +113,10 @@ class SampleRing:
             # A ring that stops when idle may be minutes old.
             self._undated = fresh
             return []
-        samples, self._undated = self._undated + fresh, []
-        return self._spans(samples, self.clock.offset, now)
+        if self._undated and _are_evenly_spaced([*self._undated, fresh[0]]):
+            fresh = self._undated + fresh
+        self._undated = []
+        return self._spans(fresh, self.clock.offset, now)
 
     def is_unbroken(self, after: int, newest: int, count: int, now: float) -> bool:
         """Whether `count` samples reach from the timestamp `after` to the present, with none missing."""

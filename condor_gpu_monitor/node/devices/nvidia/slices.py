@@ -9,11 +9,11 @@ from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import JOB_COUNTERS, Device, Reading, Span
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.devices.nvidia.errors import Calls
-from condor_gpu_monitor.node.devices.nvidia.mig import Place, Slice, find_slices
 from condor_gpu_monitor.node.devices.rates import LONGEST_UNREAD
 
 if TYPE_CHECKING:
     from condor_gpu_monitor.node.devices.nvidia.dcgm import Dcgm
+    from condor_gpu_monitor.node.devices.nvidia.mig import Place, Slice
 # An idle board in MIG mode draws up to about a third of its limit.
 _LOAD_PART_OF_LIMIT = 0.4
 _POWER_LAG_SECONDS = 2.0
@@ -71,6 +71,9 @@ class Slices:
 
     def follow(self, board_handle: Any, board: Device) -> list[Device]:
         """Find the slices that there are now."""
+        # A node without MIG saves the memory.
+        from condor_gpu_monitor.node.devices.nvidia.mig import Slice, find_slices
+
         size = self._calls.maybe("nvmlDeviceGetMaxMigDeviceCount", board_handle) or 0
         handles = find_slices(board_handle, size)
         for gone in self._slices.keys() - handles.keys():
