@@ -10,11 +10,11 @@ from condor_gpu_monitor.cli.pool import report_options as options
 from condor_gpu_monitor.cli.pool.report_output import print_report
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host.files import make_folders
+from condor_gpu_monitor.pool.allocation.table import allocation_table
 from condor_gpu_monitor.pool.billing.cost import Bill, payer_among, refuse_gaps
 from condor_gpu_monitor.pool.billing.invoice import invoice_table, invoices
 from condor_gpu_monitor.pool.history.coverage import Coverage
 from condor_gpu_monitor.pool.reports.grouping import Grouping
-from condor_gpu_monitor.pool.reports.sources import read_through
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,11 +37,11 @@ def run(arguments: argparse.Namespace) -> int:
     sources = options.sources_of(arguments)
     history = sources.history(period)
     leases = sources.leases_to_count(options.leases_of(arguments), history.coverage.notes)
-    bill = Bill(grouping, period, rates, leases, payer)
-    coverage = read_through(history, bill, extra=bill.attributes)
-    if not arguments.allow_partial:
-        refuse_gaps(coverage)
-    bill.settle(coverage)
+    bill, coverage = Bill(grouping, period, rates, payer), history.coverage
+    with allocation_table(history, leases, **bill.table_options) as allocations:
+        if not arguments.allow_partial:
+            refuse_gaps(coverage)
+        bill.settle(allocations)
     table, statement = invoice_table(bill) if arguments.invoice else bill.table(), coverage.statement()
     if arguments.invoice_dir:
         statement += (

@@ -7,21 +7,25 @@ import time
 
 from condor_gpu_monitor.cli.pool import report_options as options
 from condor_gpu_monitor.cli.pool.report_output import print_report
-from condor_gpu_monitor.pool.reports.sources import read_through
-from condor_gpu_monitor.pool.reports.usage.report import UsageReport
+from condor_gpu_monitor.pool.allocation.table import allocation_table
+from condor_gpu_monitor.pool.reports.usage.report import usage_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.job_options(parser)
+    options.leases_option(parser)
     options.form_options(parser)
     options.grouping_options(parser, "owner")
 
 
 def run(arguments: argparse.Namespace) -> int:
     period, grouping = options.period_of(arguments, time.time()), options.grouping_of(arguments)
-    usage, history = UsageReport(grouping, period), options.sources_of(arguments).history(period)
-    coverage = read_through(history, usage, extra=grouping.attributes)
-    table = usage.table()
-    coverage.notes += grouping.warnings(table.rows)
-    print_report(table, arguments.form, coverage.statement(), coverage)
+    sources = options.sources_of(arguments)
+    history, daily = sources.history(period), "day" in grouping.names
+    leases = options.leases_of(arguments) if "lease" in grouping.names else []
+    with allocation_table(
+        history, leases, attributes=grouping.attributes, daily=daily, charges=False
+    ) as table:
+        usage = usage_table(table, grouping)
+    print_report(usage, arguments.form, history.coverage.statement(), history.coverage)
     return 0

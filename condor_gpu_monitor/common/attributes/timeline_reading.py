@@ -70,12 +70,13 @@ def timeline_of(ad: dict[str, Any]) -> Timeline | None:
 
 def may_be_idle(text: object, below: float, seconds: float) -> bool:
     """False if its use is surely not `below` for so long. Far quicker than decoding. Raises BadTimeline."""
-    found = _fields(text)
+    found = checked_fields(text)
     high_digits = found[6][::2]
     return sum(map(high_digits.count, DIGITS[: (int(below * FULL) >> 6) + 1])) * int(found[3]) >= seconds
 
 
-def _fields(text: object) -> re.Match[str]:
+def checked_fields(text: object) -> re.Match[str]:
+    """The attribute's fields after its version, if its checksum is right. Raises BadTimeline."""
     found = _FORM.fullmatch(text) if isinstance(text, str) else None
     if not found or checksum(found.string[:-9]) != found[9]:
         is_cut = isinstance(text, str) and len(text) == _ADSTASH_CUTS_AT
@@ -85,7 +86,7 @@ def _fields(text: object) -> re.Match[str]:
 
 def decode(text: object) -> Timeline:
     """The attribute's value alone, unchecked against the other figures. Raises BadTimeline."""
-    found = _fields(text)
+    found = checked_fields(text)
     start, seconds = float(found[1]), float(found[2])
     width, gpus, peak = int(found[3]), int(found[4]), int(found[5])
     count, unit = math.ceil(seconds / width), memory_unit(peak)

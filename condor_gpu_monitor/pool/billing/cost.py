@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-import math
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from decimal import Decimal, localcontext
+from decimal import localcontext
+from typing import Any
 
-from condor_gpu_monitor.common.attributes.reading import Gpu
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.inputs.times import show_time
+from condor_gpu_monitor.common.reasons import ReportReason
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table, hours, money, to_hours
 from condor_gpu_monitor.common.tables.text import printable
-from condor_gpu_monitor.leases.lease import Lease, LeasedGpu
-from condor_gpu_monitor.pool.billing.charges import ENERGY, KINDS, Charge, Charges, RowKey, in_units
-from condor_gpu_monitor.pool.billing.rates import EXACT, Rate, Rates, cents
+from condor_gpu_monitor.pool.allocation.table import AllocationTable
+from condor_gpu_monitor.pool.billing.charges import (
+    ENERGY,
+    KINDS,
+    Charge,
+    Pricing,
+    RowKey,
+    cost_of,
+    costs,
+    in_units,
+)
+from condor_gpu_monitor.pool.billing.rates import EXACT, Rates
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
-from condor_gpu_monitor.pool.reports.accounts import Account, Accounts
 from condor_gpu_monitor.pool.reports.grouping import Grouping
-from condor_gpu_monitor.pool.reports.shares import model_name, part_of_device
-from condor_gpu_monitor.pool.reports.spans import Spans
+
+__all__ = ["Bill", "cost_of", "payer_among", "priced", "refuse_gaps"]
 
 
 def payer_among(grouping: Grouping) -> str:
@@ -38,115 +44,75 @@ def refuse_gaps(coverage: Coverage) -> None:
 
 
 class Bill:
-    """Add every run, and then `settle` it. `payer` is the key whose values each have their own tiers."""
+    """Give `table_options` to `allocation_table`, and the table to `settle`.
 
-    def __init__(
-        self, grouping: Grouping, period: Period, rates: Rates, leases: Sequence[Lease], payer: str = ""
-    ) -> None:
+    `payer` is the key whose values each have their own tiers.
+    """
+
+    def __init__(self, grouping: Grouping, period: Period, rates: Rates, payer: str = "") -> None:
         self.grouping, self.period, self.rates = grouping, period, rates
-        (self.payer,) = Grouping([payer or payer_among(grouping)]).keys
-        tiered = any(len(rate.tiers) > 1 for rate in rates.all)
-        self._fine = Grouping([*grouping.names, *[self.payer.name] * tiered], grouping.depth)
-        self.attributes = self._fine.attributes
-        spans = Spans(grouping.unit or ("month" if tiered else None), rates.changes)
-        self._accounts = Accounts(self._fine, period, spans, leases)
-        self.add = self._accounts.add
+        self._by_payer = Grouping([payer or payer_among(grouping)], grouping.depth)
+        (self.payer,) = self._by_payer.keys
+        self.table_options: dict[str, Any] = {
+            "attributes": grouping.attributes,
+            "daily": "day" in grouping.names,
+            "cuts": rates.changes,
+        }
         self.charges: dict[RowKey, list[Charge]] = {}
 
-    def settle(self, coverage: Coverage) -> None:
-        """Fills `charges`, and adds the bill's warnings to `coverage`."""
-        if not self._accounts.add_leases(coverage):
-            coverage.notes.append(
-                "leases are not charged, since runs that were not read may have used their GPUs"
+    def settle(self, table: AllocationTable) -> None:
+        """Fills `charges`, and adds the bill's warnings to the table's coverage."""
+        grouping, notes = self.grouping, table.coverage.notes
+        pricing = Pricing(table, self.rates, *self._by_payer.sql(table))
+        if pricing.unpriced:
+            raise UserError(
+                f"{self.rates.path} has no rate for {printable(', '.join(sorted(pricing.unpriced)[:20]))}: "
+                "add a row for each, or one whose Model is *"
             )
-        deque(self._accounts.settle(divide=True), maxlen=0)
-        charges = self._price_accounts()
-        self.charges = charges.by_row()
-        coverage.notes += self._uncharged()
-        if charges.prorated:
-            coverage.notes.append(
+        self.charges = {grouping.decoded(key): it for key, it in pricing.charges(grouping.sql(table)).items()}
+        if not table.has_reserved:
+            notes.append("leases are not charged, since runs that were not read may have used their GPUs")
+        notes += self._warnings_of_hours(table)
+        if pricing.prorated:
+            notes.append(
                 "free hours and tiers are cut in proportion where a rate is billed for part of a month"
             )
-        if not coverage.has_queue:
-            coverage.notes.append(
+        if not table.coverage.has_queue:
+            notes.append(
                 "the files have no job that was still in the queue. Those are not charged, and their "
                 "leased GPUs look unused: add a file of `condor_q -allusers -long`"
             )
-        coverage.notes += self.rates.warnings()
-        coverage.notes += self.grouping.warnings(list(map(self.grouping.cells, self.charges)))
+        notes += self.rates.warnings()
+        notes += grouping.warnings(list(map(grouping.cells, self.charges)))
 
-    def _price_accounts(self) -> Charges:
-        charges, unpriced = Charges(self.period), set()
-        for account, sums in zip(self._accounts.accounts, self._accounts.sums):
-            seconds = sums.used, sums.idle, sums.unmeasured, sums.reserved
-            # An account with no model and no time has given its time to one that names the model.
-            if account.of_run is None or not (account.model or any(seconds)):
-                continue
-            model, rate = model_name(Gpu(model=account.model, profile=account.profile)), self._rate(account)
-            if not rate:
-                unpriced.add((model or "GPUs of unknown model") + self._when(account))
-                continue
-            key = self._fine.key(account.of_run, account.span, model, account.gpu)
-            payer, weight = self._fine.cells(key).get(self.payer.field), _weight(rate, account)
-            quantities = [*(weight * it for it in seconds), sums.joules]
-            charges.add(key[: len(self.grouping.keys)], payer, rate, account.span, quantities)
-        if unpriced:
-            raise UserError(
-                f"{self.rates.path} has no rate for {printable(', '.join(sorted(unpriced)[:20]))}: "
-                "add a row for each, or one whose Model is *"
-            )
-        return charges
-
-    def _uncharged(self) -> Iterator[str]:
+    def _warnings_of_hours(self, table: AllocationTable) -> Iterator[str]:
         """Warnings of the hours that are charged less than the ads say, or on an assumption."""
-        accounts = self._accounts
-        selected = [pair for pair in zip(accounts.accounts, accounts.sums) if pair[0].of_run is not None]
         has_price = any(rate.energy for rate in self.rates.all)
-        energy = "are charged no energy" if has_price else "add no CO2"
         is_flat = all(rate.pattern == ("*", None) for rate in self.rates.all)
-        unnamed = [sums for it, sums in selected if not (it.model or it.profile or is_flat)]
-        for seconds, what in (
-            (
-                sum(sums.used + sums.idle + sums.unmeasured + sums.reserved for sums in unnamed),
-                "were on GPUs whose model no ad names, and are priced by the row *",
+        cases = {
+            "were on GPUs whose model no ad names, and are priced by the row *": not is_flat
+            and "if(model_name ISNULL, (held - suspended + reserved) * charged, 0)",
+            "were on a GPU that another job was paying for, and are not charged": (
+                "if(flocked, 0, (held - suspended) * (1 - charged) * part)"
             ),
-            (
-                sum(sums.overlapped * part_of_device(it.share, it.profile) for it, sums in selected),
-                "were on a GPU that another job was paying for, and are not charged",
+            "were on another pool's GPUs, to which jobs flocked, and are not charged": "if(flocked, held, 0)",
+            "of earlier runs with no ad are charged as the kind of GPU that the job had next": (
+                f"if(reason = '{ReportReason.NO_RECORD}', held * charged, 0)"
             ),
-            (
-                accounts.assumed,
-                "of earlier runs with no ad are charged as the kind of GPU that the job had next",
+            "were spent suspended, and are not charged": "suspended * share",
+            f"have no energy figure, and {'are charged no energy' if has_price else 'add no CO2'}": (
+                (has_price or self.rates.has_co2) and "if(flocked, 0, without_energy * share)"
             ),
-            (
-                sum(sums.suspended * it.share for it, sums in selected),
-                "were spent suspended, and are not charged",
-            ),
-            (
-                sum(sums.no_energy * it.share for it, sums in selected if has_price or self.rates.has_co2),
-                f"have no energy figure, and {energy}",
-            ),
-        ):
-            if seconds >= 1:
-                yield f"{hours(seconds / 3600)} GPU-hours {what}"
-        if len(selected) < len(accounts.accounts) and any(sums.reserved for sums in accounts.sums):
-            yield "leases belong to no schedd, so a bill for another --name has them too"
-
-    def _rate(self, account: Account) -> Rate | None:
-        rate = self.rates.find(
-            account.model, account.profile, -math.inf if account.span is None else account.span
+        }
+        sums = ", ".join(f"sum({seconds or 0}) FILTER (selected)" for seconds in cases.values())
+        [(*amounts, has_others_leases)] = table.database.rows(
+            f"SELECT {sums}, bool_or(NOT selected) AND bool_or(reserved > 0) FROM allocations"
         )
-        # A run without dates can have only a price that never changed.
-        return None if rate and account.span is None and rate.holds != Period() else rate
-
-    def _when(self, account: Account) -> str:
-        """For an account with no rate, where the dates may be the cause."""
-        if not any(rate.pattern.matches(account.model, account.profile) for rate in self.rates.all):
-            return ""
-        if account.span is None:
-            return " in runs without dates"
-        later = [time for time in self.rates.changes if time > account.span]
-        return f" before {show_time(later[0])}" if later else f" from {show_time(self.rates.changes[-1])}"
+        for what, seconds in zip(cases, amounts):
+            if seconds and seconds >= 1:
+                yield f"{hours(seconds / 3600)} GPU-hours {what}"
+        if has_others_leases:
+            yield "leases belong to no schedd, so a bill for another --name has them too"
 
     def table(self) -> Table:
         grouping, currency = self.grouping, self.rates.currency
@@ -186,11 +152,8 @@ class Bill:
 
 def priced(charges: Sequence[Charge]) -> Row:
     """A row's figures. Each cost is rounded once, and totals are sums of rounded costs."""
-    row: Row = {}
+    row: Row = {f"Cost{kind}": cost for kind, cost in zip(KINDS, costs(charges))}
     with localcontext(EXACT):
-        for index, kind in enumerate(KINDS):
-            amount = sum((it.price * it.quantity for it in charges if it.kind == index), Decimal(0))
-            row[f"Cost{kind}"] = cents(in_units(amount, index))
         row["CostTotal"] = sum(row.values())
     *seconds, joules = (float(sum(it.quantity for it in charges if it.kind == n)) for n in range(len(KINDS)))
     row.update({f"GPUHours{kind}": to_hours(value) for kind, value in zip(KINDS, seconds)})
@@ -202,19 +165,3 @@ def priced(charges: Sequence[Charge]) -> Row:
         "EnergyKWh": round(joules / 3_600_000, 9),
         "CO2Kg": round(float(sum(grams)) / 1000, 6) if len(grams) == len(energies) else None,
     }
-
-
-def _weight(rate: Rate, gpu: Account | Gpu | LeasedGpu) -> float:
-    """A profile's price is for the slice, and a model's for the board."""
-    return part_of_device(gpu.share, gpu.profile) if rate.pattern.profile else gpu.share
-
-
-def cost_of(rates: Rates | None, gpus: Iterable[tuple[Gpu | LeasedGpu, float]], price: str) -> Decimal | None:
-    """What these GPUs' seconds cost at the field `price` of `Prices`, unrounded. None if one has no rate."""
-    amount = Decimal(0)
-    for gpu, seconds in gpus:
-        rate = rates.find(gpu.model, gpu.profile) if rates else None
-        if not rate:
-            return None
-        amount += getattr(rate.prices, price) * Decimal(f"{_weight(rate, gpu) * seconds:.5f}") / 3600
-    return amount if rates else None

@@ -11,16 +11,16 @@ from typing import Any
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.inputs.times import parse_time
 from condor_gpu_monitor.common.tables.columns import Row
+from condor_gpu_monitor.pool.allocation.table import allocation_table
 from condor_gpu_monitor.pool.billing.cost import Bill
 from condor_gpu_monitor.pool.billing.rates import Rates
 from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.history.run import JobRun
 from condor_gpu_monitor.pool.notices.addresses import address_of
 from condor_gpu_monitor.pool.notices.book import NoticeBook
 from condor_gpu_monitor.pool.notices.message import Notice
 from condor_gpu_monitor.pool.reports.grouping import Grouping
-from condor_gpu_monitor.pool.reports.sources import Sources, read_through
-from condor_gpu_monitor.pool.reports.usage.report import Tally, part_within
+from condor_gpu_monitor.pool.reports.sources import Sources
+from condor_gpu_monitor.pool.reports.usage.report import usage_figures
 
 OWNERS, OPERATORS = "digest", "operators"
 MOST_CLUSTERS = 5
@@ -43,37 +43,37 @@ class Week:
 
     def __init__(self, sources: Sources, period: Period, rates: Rates | None, problems: list[str]) -> None:
         self.period, self._rates = period, rates
-        self._clusters: defaultdict[str, defaultdict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
         self._costs: dict[str, Row] = {}
-        bill = Bill(Grouping(["owner"]), period, rates, []) if rates else None
-        coverage = read_through(sources.history(period), self, *filter(None, [bill]))
-        self.gaps = list(coverage.gaps)
-        if bill:
-            try:
-                bill.settle(coverage)
-                self._costs = {row["Owner"]: row for row in bill.table().rows}
-            except UserError as error:
-                problems.append(f"the digest has no costs: {error}")
-
-    def add(self, run: JobRun) -> None:
-        if run.selected and run.owner:
-            tally = self._clusters[run.owner][run.job_id.partition(".")[0]]
-            tally.runs += run.stands_for
-            tally.add(run, part_within(run, self.period), run.gpus, run.average)
+        bill = Bill(Grouping(["owner"]), period, rates) if rates else None
+        history = sources.history(period)
+        with allocation_table(history, cuts=rates.changes if rates else ()) as table:
+            self.gaps = list(history.coverage.gaps)
+            self._clusters: defaultdict[str, dict[str, list[float]]] = defaultdict(dict)
+            for owner, cluster, *sums in table.database.stream(
+                """SELECT owner, split_part(job_id, '.', 1), fsum(held), fsum(used), fsum(idle), sum(runs)
+                FROM allocations WHERE selected AND owner NOTNULL GROUP BY ALL ORDER BY ALL"""
+            ):
+                self._clusters[owner][cluster] = sums
+            if bill:
+                try:
+                    bill.settle(table)
+                    self._costs = {row["Owner"]: row for row in bill.table().rows}
+                except UserError as error:
+                    problems.append(f"the digest has no costs: {error}")
 
     def owners(self) -> list[dict[str, Any]]:
         """Those with the most idle hours come first."""
         return sorted(map(self._of_owner, self._clusters), key=lambda it: (-it["idle"], it["name"]))
 
     def total(self) -> dict[str, Any]:
-        tallies = (tally for clusters in self._clusters.values() for tally in clusters.values())
-        return {**_hours(Tally(tallies)), **self._cost(self._clusters)}
+        every = (sums for clusters in self._clusters.values() for sums in clusters.values())
+        return {**_hours(every), **self._cost(self._clusters)}
 
     def _of_owner(self, owner: str) -> dict[str, Any]:
         clusters = self._clusters[owner]
-        wasteful = ({"id": name, **_hours(tally)} for name, tally in clusters.items())
+        wasteful = ({"id": name, **_hours([sums])} for name, sums in clusters.items())
         idlest = heapq.nlargest(MOST_CLUSTERS, wasteful, key=lambda it: it["idle"])
-        figures = {**_hours(Tally(clusters.values())), **self._cost([owner])}
+        figures = {**_hours(clusters.values()), **self._cost([owner])}
         return {"name": owner, **figures, "clusters": [it for it in idlest if it["idle"]]}
 
     def _cost(self, owners: Iterable[str]) -> dict[str, Any]:
@@ -85,8 +85,8 @@ class Week:
         }
 
 
-def _hours(tally: Tally) -> dict[str, Any]:
-    row = tally.row()
+def _hours(parts: Iterable[Sequence[float]]) -> dict[str, Any]:
+    row = usage_figures(parts)
     hours = {kind.lower(): row[f"GPUHours{kind}"] for kind in ("Allocated", "Used", "Idle", "Unmeasured")}
     return {**hours, "use": row["Utilization"], "runs": row["Runs"]}
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu
-from condor_gpu_monitor.pool.billing.cost import cost_of
+from condor_gpu_monitor.pool.billing.charges import cost_of
 from condor_gpu_monitor.pool.billing.rates import Rates, cents
-from condor_gpu_monitor.pool.history.coverage import Coverage, Period
+from condor_gpu_monitor.pool.history.coverage import Coverage
 from condor_gpu_monitor.pool.notices.addresses import address_of
 from condor_gpu_monitor.pool.notices.book import NoticeBook, Topic
 from condor_gpu_monitor.pool.notices.message import Notice
@@ -68,7 +68,7 @@ def _unused(joined: LeaseUse, coverage: Coverage, use: Use, since: float) -> Unu
         if found is use
     }
     known = joined.is_known(use, coverage, since)
-    empty = use.seconds_without_a_job(Period(since, joined.now)) if known else []
+    empty = use.seconds_without_a_job(since) if known else []
     return Unused(
         since,
         [(gpu, seconds) for gpu, seconds in empty if gpu.id not in held],

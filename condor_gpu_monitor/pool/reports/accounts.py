@@ -14,10 +14,11 @@ import numpy as np
 
 from condor_gpu_monitor.common.attributes.reading import Gpu
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, gpu_key, same_machine
+from condor_gpu_monitor.pool.allocation.shares import gpu_name
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.history.figures import NO_RECORD
 from condor_gpu_monitor.pool.history.run import JobRun
-from condor_gpu_monitor.pool.reports.grouping import Grouping, gpu_name
+from condor_gpu_monitor.pool.reports.grouping import Grouping
 from condor_gpu_monitor.pool.reports.leases.counts import Counts
 from condor_gpu_monitor.pool.reports.leases.spells import ByHolder
 from condor_gpu_monitor.pool.reports.occupancy import BACKFILL, LEASE, PRIMARY, Hold, seconds_charged

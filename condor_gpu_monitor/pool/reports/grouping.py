@@ -13,8 +13,10 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.names import group_key
 from condor_gpu_monitor.common.tables.columns import Column, Row
 from condor_gpu_monitor.leases.lease import Lease
+from condor_gpu_monitor.pool.allocation.table import AllocationTable
 from condor_gpu_monitor.pool.history.run import JobRun
 
 
@@ -22,20 +24,23 @@ class Key(NamedTuple):
     name: str
     field: str  # in JSON and CSV
     missing: str  # how a table shows the row of the runs that have no value
+    column: str = ""  # of the allocation table; empty for a job attribute
 
 
 KEYS = {
     key.name: key
     for key in (
-        Key("owner", "Owner", "(unknown)"),
-        Key("group", "Group", "(none)"),
-        Key("project", "Project", "(none)"),
-        Key("schedd", "Schedd", "(unknown)"),
-        Key("machine", "Machine", "(unknown)"),
-        Key("model", "Model", "(unknown)"),
-        Key("gpu", "GPU", "(unknown)"),
-        Key("day", "Day", "(undated)"),
-        Key("month", "Month", "(undated)"),
+        Key("owner", "Owner", "(unknown)", "owner"),
+        Key("group", "Group", "(none)", "acct_group"),
+        Key("project", "Project", "(none)", "project"),
+        Key("schedd", "Schedd", "(unknown)", "schedd"),
+        Key("job", "JobId", "(none)", "job_id"),
+        Key("lease", "Lease", "(none)", "lease"),
+        Key("machine", "Machine", "(unknown)", "machine"),
+        Key("model", "Model", "(unknown)", "model_name"),
+        Key("gpu", "GPU", "(unknown)", "gpu"),
+        Key("day", "Day", "(undated)", "day"),
+        Key("month", "Month", "(undated)", "month"),
     )
 }
 _OF_A_RUN = "owner", "group", "project", "schedd", "machine"
@@ -60,9 +65,10 @@ class Grouping:
 
     def __init__(self, names: Iterable[str], depth: int | None = None) -> None:
         keys = [_key_named(name.strip()) for text in names for name in text.split(",")]
-        self.keys = list({key.name.lower(): key for key in keys}.values())
-        if len(self.keys) > MOST_KEYS:
+        if len({key.name.lower() for key in keys}) > MOST_KEYS:
             raise UserError(f"--by takes at most {MOST_KEYS} keys")
+        keys += [KEYS["schedd"]] if KEYS["job"] in keys else []  # Each schedd numbers its own jobs.
+        self.keys = list({key.name.lower(): key for key in keys}.values())
         self.names, self.depth = [key.name for key in self.keys], depth
         self.attributes = [name for name in self.names if name not in KEYS]
         self.unit = next((unit for unit in _DATE_FORMS if unit in self.names), None)
@@ -73,6 +79,25 @@ class Grouping:
         self.of_run: Callable[[JobRun], tuple[Any, ...]] = (
             (lambda run: (*fields(run), *map(_plain, run.extra))) if self.attributes else fields
         )
+
+    def sql(self, table: AllocationTable) -> list[str]:
+        """Each key's expression on `allocations`. Pass the values that they give through `decoded`."""
+        known = [name.lower() for name in table.attributes]
+        found = [key.column or f"attributes[{known.index(key.name.lower()) + 1}]" for key in self.keys]
+        if self.depth and "acct_group" in found:
+            groups = table.database.rows(
+                "SELECT DISTINCT acct_group FROM allocations WHERE acct_group NOTNULL"
+            )
+            parents = {group: ".".join(group.split(".")[: self.depth]) for (group,) in groups}
+            spellings = {group_key(name): name for name in sorted(parents.values())}
+            parents = {group: spellings[group_key(parent)] for group, parent in parents.items()}
+            table.database.set_variable(f"parents_{self.depth}", "MAP(TEXT, TEXT)", parents)
+            found[found.index("acct_group")] = f"getvariable('parents_{self.depth}')[acct_group]"
+        return [sql if key.column else f"nullif({sql}, 'null')" for key, sql in zip(self.keys, found)]
+
+    def decoded(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """A row's key, from a query's row that begins with the expressions of `sql`."""
+        return tuple(it if key.column or it is None else json.loads(it) for key, it in zip(self.keys, values))
 
     def of_lease(self, lease: Lease) -> tuple[Any, ...]:
         """As `of_run`. A lease has no schedd and no job attributes."""
@@ -96,7 +121,7 @@ class Grouping:
 
     def _spelled(self, group: str) -> str:
         """HTCondor's groups have no case."""
-        return self._spellings.setdefault(group.lower(), group)
+        return self._spellings.setdefault(group_key(group), group)
 
     @property
     def title(self) -> str:
@@ -139,7 +164,7 @@ class Grouping:
         if "group" not in self.names:
             return []
         index, members, parents = self.names.index("group"), defaultdict(list), set()
-        for key in keys:
+        for key in sorted(keys, key=lambda key: key[index] or "", reverse=True):
             parts = key[index].split(".", 20) if key[index] else []
             for count in range(1, len(parts) + 1):
                 name = self._spelled(".".join(parts[:count]))
@@ -174,11 +199,3 @@ def _plain(value: Any) -> Any:
     if value is None or type(value) in (str, int) or (type(value) is float and math.isfinite(value)):
         return value
     return json.dumps(value, default=str, sort_keys=True)
-
-
-def gpu_name(place: tuple[str, str] | None) -> str | None:
-    """How `--by gpu` names the device with this host and id."""
-    if not place:
-        return None
-    host, name = place
-    return name if name.startswith(("GPU-", "MIG-")) or "@" in name else f"{name}@{host}"

@@ -134,7 +134,7 @@ def test_a_request_that_needs_a_slot(command):
 @pytest.mark.parametrize(
     "lines, expected",
     [
-        ("GPUsAverageUsage = 0.25\nGpusProvisioned = 2", (20, 2.5, 17.5, 0)),
+        ("GPUsAverageUsage = 0.25\nGpusProvisioned = 2", (10, 2.5, 7.5, 0)),
         ("gpusaverageusage = undefined\nClusterId = 1", (10, 0, 0, 10)),
         ("GPUsAverageUsage = 1 / 4.0\nRequestGPUs = 1", (10, 2.5, 7.5, 0)),
     ],

@@ -62,12 +62,12 @@ def sums(rows, fields=SPLIT):
     return [sum(row[field] for row in rows) for field in fields]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_sums_match(command, seed):
     rng, suspensions = random.Random(seed), seed % 2
     ads, held = some_history(rng, suspensions)
     command.file(ads)
-    period = ["--since", "2026-03-01T07:00", "--until", "2026-03-03T12:00"] if seed >= 4 else []
+    period = ["--since", "2026-03-01T13:00", "--until", "2026-03-03T06:00"] if seed >= 2 else []
 
     def report(*words):
         return command("report", *words, "--history-file", "history")

@@ -12,6 +12,7 @@ from condor_gpu_monitor.common.tables.columns import Table
 from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
+from condor_gpu_monitor.pool.allocation.table import allocation_table
 from condor_gpu_monitor.pool.billing.rates import Rates
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.history.run import schedd_of
@@ -21,7 +22,7 @@ from condor_gpu_monitor.pool.reports.idle.now import IdleNow, idle_table
 from condor_gpu_monitor.pool.reports.idle.past import IdlePast
 from condor_gpu_monitor.pool.reports.leases.gather import present_lease_use
 from condor_gpu_monitor.pool.reports.leases.use import LeaseUse
-from condor_gpu_monitor.pool.reports.sources import Sources, read_through
+from condor_gpu_monitor.pool.reports.sources import Sources
 
 QUEUE_TIMEOUT = 30.0
 
@@ -36,10 +37,13 @@ def idle_over(
 ) -> tuple[Table, str, Coverage]:
     """The table, a sentence on what it covers, and its warnings."""
     past = IdlePast(period, rules, sources.options)
-    joined = LeaseUse([] if sources.constraint or sources.pool.names else leases, period, now, None)
+    leases = [] if sources.constraint or sources.pool.names else leases
+    joined = LeaseUse(leases, period, now, None)
     history = sources.history(period)
     history.pause_rule = rules.for_pauses
-    coverage = read_through(history, past, joined)
+    with allocation_table(history, leases, now=now, each_run=past.seen) as table:
+        joined.read(table)
+    coverage = history.coverage
     return past.table(joined, coverage, rates), coverage.statement(), coverage
 
 

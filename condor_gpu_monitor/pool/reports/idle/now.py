@@ -118,7 +118,7 @@ class IdleNow:
         for use in self._leases.uses:
             lease, gpus = use.lease, leased.get(use.lease.id)
             if gpus:
-                since = max([lease.start, *(hold.end for _, gpu in gpus for hold in use.holds[gpu.id])])
+                since = max(use.vacant_since(gpu.id) for _, gpu in gpus)
                 known = self._leases.is_known(use, self._coverage, since)
                 state = (
                     "never started"

@@ -49,6 +49,10 @@ class IdlePast:
         self._losses: defaultdict[tuple[str | None, str], _Loss] = defaultdict(_Loss)
         self._bad_timelines = 0
 
+    def seen(self, run: JobRun) -> JobRun:
+        self.add(run)
+        return run
+
     def add(self, run: JobRun) -> None:
         if not run.selected:
             return
@@ -78,7 +82,7 @@ class IdlePast:
             )
         leases.note_unknown(coverage)
         for use in leases.uses:
-            lost = use.seconds_without_a_job() if leases.is_known(use, coverage) else []
+            lost = use.vacant if leases.is_known(use, coverage) else []
             if any(seconds and seconds >= self._rules.longer_than for _, seconds in lost):
                 self._losses[use.lease.owner, "reserved"].add(lost, str(use.lease.id), "")
         rows = [self._row(owner, kind, loss, rates) for (owner, kind), loss in self._losses.items()]

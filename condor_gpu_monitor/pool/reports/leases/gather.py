@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.ads.live import LiveSlot
+from condor_gpu_monitor.pool.allocation.table import allocation_table
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.reports.leases.use import LeaseUse
-from condor_gpu_monitor.pool.reports.sources import Sources, read_through
+from condor_gpu_monitor.pool.reports.sources import Sources
 
 
 def lease_use_over(
@@ -20,7 +21,9 @@ def lease_use_over(
     period = period._replace(since=max(period.since, min([now, *(lease.start for lease in leases)])))
     history = sources.history(period)
     joined = LeaseUse(leases, period, now, sources.slots_if_any(history.coverage.notes))
-    return joined, read_through(history, joined)
+    with allocation_table(history, leases, now=now) as table:
+        joined.read(table)
+    return joined, history.coverage
 
 
 def present_lease_use(
@@ -32,7 +35,8 @@ def present_lease_use(
     joined, history = LeaseUse(leases, period, now, slots), sources.history(period)
     try:
         if starts:
-            read_through(history, joined)
+            with allocation_table(history, leases, now=now) as table:
+                joined.read(table)
     except UserError as error:
         if sources.files:
             raise

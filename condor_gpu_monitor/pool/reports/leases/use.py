@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from condor_gpu_monitor.common.attributes.reading import Gpu
 from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.common.model import IDLE_BELOW
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table, hours, to_hours
-from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, gpu_key, same_machine
+from condor_gpu_monitor.leases.lease import Lease, LeasedGpu
 from condor_gpu_monitor.pool.ads.live import Activity, LiveSlot
+from condor_gpu_monitor.pool.allocation.table import AllocationTable
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
-from condor_gpu_monitor.pool.history.run import JobRun
-from condor_gpu_monitor.pool.reports.leases.counts import Count, Counts
 from condor_gpu_monitor.pool.reports.leases.seats import seat_leases
-from condor_gpu_monitor.pool.reports.leases.spells import ByHolder, Spells
-from condor_gpu_monitor.pool.reports.occupancy import LEASE, PRIMARY, Hold, seconds_charged
-from condor_gpu_monitor.pool.reports.shares import held_parts, part_of_device, whole_device
-from condor_gpu_monitor.pool.reports.usage.report import Tally
 
 USED, IDLE, NEVER_STARTED, STILL_HELD = "used", "idle", "never-started", "still-held"
 UNMEASURED, UNKNOWN = "unmeasured", "unknown"
@@ -50,50 +46,36 @@ def lease_row(lease: Lease, now: float) -> Row:
 
 
 class Use:
-    """One lease's. Seconds are of whole leased devices."""
+    """The use of one lease. Seconds are of whole leased devices."""
 
     def __init__(self, lease: Lease, window: Period) -> None:
         self.lease = lease
         self.window = window  # its time so far, within the report's period
-        self.own = Tally()
-        self.by_others = 0.0
-        self.unplaced = False  # The holder had a run, on GPUs that no ad names.
+        self.reserved = max(window.until - window.since, 0) * len(lease.gpus)
+        self.held = self.used = self.idle = 0.0  # by the holder's jobs
+        self.vacant: list[tuple[LeasedGpu, float]] = []  # the seconds with no job, by kind of GPU
+        self.unplaced = False  # A run of the holder's, on GPUs that no ad names, may have been on it.
         self.last_active: float | None = None  # the end of the holder's last busy or unmeasured time
         self.gpus = {gpu.id: gpu for gpu in lease.gpus}
-        self.holds: dict[str, list[Hold]] = {gpu.id: [] for gpu in lease.gpus}  # anyone's runs
+        # While it is active: each GPU's intervals in order, each with the part of the GPU that had no job.
+        self.vacancies: defaultdict[str, list[tuple[Period, float]]] = defaultdict(list)
         self.claims: list[tuple[LiveSlot, Activity]] = []  # the holder's, now
 
-    def add_own(self, run: JobRun, part: float, average: float | None, end: float) -> None:
-        """`part` of the holder's run on one device, up to `end`."""
-        self.own.add(run, part, 1, average)
-        if average is None or average >= IDLE_BELOW:
-            active = min(run.end - run.idle_at_end, end)
-            self.last_active = max(self.last_active or active, active)
-
-    def add_count(self, count: Count) -> None:
-        self.by_others += count.by_others
-        for (run, average), seconds, until in count.own.values():
-            self.add_own(run, seconds / (run.end - run.start), average, until)
-        for number, gpu in enumerate(count.gpus):
-            if count.seen and not self.gpus[gpu.id].model:
-                self.gpus[gpu.id] = whole_device(count.seen)._replace(id=gpu.id)
-            for start, end, empty in count.empty:
-                if (held := min(len(count.gpus) - empty - number, 1)) > 0:
-                    self.holds[gpu.id].append(Hold(start, end, PRIMARY, held, None))
-
-    def seconds_without_a_job(self, part: Period | None = None) -> list[tuple[LeasedGpu, float]]:
-        window = part or self.window
-        if window.since >= window.until:
-            return []
-        if not any(self.holds.values()):
-            return [(gpu, window.until - window.since) for gpu in self.gpus.values()]
-        whole = Hold(*window, LEASE, 1, None)
+    def seconds_without_a_job(self, since: float) -> list[tuple[LeasedGpu, float]]:
+        """Each GPU of an active lease, with its vacant seconds from that Unix time on."""
         return [
-            (self.gpus[name], seconds)
-            for name, holds in self.holds.items()
-            for hold, seconds in seconds_charged(sorted([whole, *holds], key=lambda hold: hold.start))
-            if hold is whole
+            (gpu, sum(part * it.overlap(since, it.until) for it, part in self.vacancies[name]))
+            for name, gpu in self.gpus.items()
         ]
+
+    def vacant_since(self, gpu_id: str) -> float:
+        """The Unix time since which this GPU of an active lease has had no job."""
+        since = self.window.until
+        for interval, part in reversed(self.vacancies[gpu_id]):
+            if part < 1 or interval.until < since:
+                break
+            since = interval.since
+        return since
 
 
 def _reach_of(coverage: Coverage) -> tuple[Period | None, float]:
@@ -101,7 +83,10 @@ def _reach_of(coverage: Coverage) -> tuple[Period | None, float]:
 
 
 class LeaseUse:
-    """`slots` is None where the pool's present state isn't known."""
+    """Leases with their present claims and, after `read`, their past use.
+
+    `slots` is None where the pool's present state isn't known.
+    """
 
     def __init__(
         self, leases: Sequence[Lease], period: Period, now: float, slots: Sequence[LiveSlot] | None
@@ -109,14 +94,7 @@ class LeaseUse:
         self.now, self.period, self.slots = now, period, slots
         since, until = period.since, min(period.until, now)
         self._uses = {it.id: Use(it, Period(max(it.start, since), min(it.end, until))) for it in leases}
-        self._counts = Counts(leases, Period(since, until))
-        named = defaultdict(list)
-        for use in self._uses.values():
-            for gpu in use.lease.gpus if use.lease.start < use.lease.counted_from else ():
-                spell = use.lease.start, use.lease.counted_from, (use, gpu)
-                named[gpu_key(use.lease.machine, gpu.id)].append(spell)
-        self._named = {key: Spells(spells) for key, spells in named.items()}
-        self._seen: dict[tuple[str, str], Gpu] = {}
+        self.uses = list(self._uses.values())
         self._reach = lru_cache(maxsize=1)(_reach_of)
         self._seats = seat_leases(leases, slots or (), now)
         for slot in slots or ():
@@ -126,63 +104,46 @@ class LeaseUse:
                         use.claims.append((slot, slot.activity(live)))
                         break
 
-    @cached_property
-    def uses(self) -> list[Use]:
-        """Ask only after the last run."""
-        for key, device in self._seen.items():
-            for use, gpu in self._named[key].items:
-                if not use.gpus[gpu.id].model:
-                    use.gpus[gpu.id] = whole_device(device)._replace(id=gpu.id)
-        for count in self._counts.settle():
-            self._uses[count.lease.id].add_count(count)
-        return list(self._uses.values())
-
-    @cached_property
-    def _by_holder(self) -> ByHolder:
-        return ByHolder(use.lease for use in self._uses.values())
+    def read(self, table: AllocationTable) -> None:
+        """Takes the leases' past use from a table that was built with the same leases, period and `now`."""
+        if not table.reservations:
+            return
+        for lease, *figures in table.database.stream(
+            """SELECT lease, fsum(held * part * charged), fsum(used * part * charged),
+                fsum(idle * part * charged), bool_or(device ISNULL),
+                max(least(ended - idle_at_end, until)) FILTER (coalesce(average, 1) >= ?)
+            FROM allocations WHERE run NOTNULL AND lease NOTNULL GROUP BY lease""",
+            IDLE_BELOW,
+        ):
+            use = self._uses[lease]
+            use.held, use.used, use.idle, use.unplaced, use.last_active = figures
+        for reservation in table.reservations:
+            self._uses[reservation.lease.id].gpus.update({gpu.id: gpu for gpu in reservation.gpus})
+        for number, seconds in table.database.stream(
+            "SELECT reservation, fsum(gpus * (until - since)) FROM vacancies GROUP BY ALL ORDER BY ALL"
+        ):
+            reservation = table.reservations[number]
+            self._uses[reservation.lease.id].vacant.append((reservation.gpus[0], seconds))
+        active = [use.lease.id for use in self.uses if use.lease.status(self.now) == "active"]
+        for number, since, until, vacant in table.database.stream(
+            """SELECT reservation, since, until, gpus FROM vacancies
+            WHERE lease IN (SELECT unnest(?::JSON::BIGINT[])) ORDER BY since""",
+            str(active),
+        ):
+            reservation = table.reservations[number]
+            # Jobs fill a count from its first GPU on.
+            for before, gpu in zip(range(math.ceil(vacant)), reversed(reservation.gpus)):
+                part = min(vacant - before, 1)
+                self._uses[reservation.lease.id].vacancies[gpu.id].append((Period(since, until), part))
 
     def on(self, machine: str, gpu: Gpu) -> Iterator[tuple[Use, LeasedGpu]]:
         """The leases that answer for the GPU now, the latest first. Some may have ended."""
         return ((self._uses[lease.id], leased) for lease, leased in self._seats.get((machine, gpu.id), ()))
 
-    def add(self, run: JobRun) -> None:
-        for device, count, summed in held_parts(run) if self._uses else ():
-            place, average = run.place_of(device), None if summed is None else summed / count
-            if not place:
-                for lease in self._by_holder.leases_for(run.owner, run.group, run.start, run.end):
-                    if self._uses[lease.id].window.overlap(run.start, run.end):
-                        on_it = not run.machine or same_machine(run.machine, lease.machine)
-                        self._uses[lease.id].unplaced |= on_it
-                continue
-            if self._counts:
-                self._counts.add(run, device, place, (run, average))
-            for key in {gpu_key(*place), gpu_key(place[0], device.uuid or place[1])} & self._named.keys():
-                if device.model:
-                    self._seen.setdefault(key, device)
-                for use, leased in self._named[key].touching(run.start, run.end):
-                    if same_machine(use.lease.machine, place[0]):
-                        self._add_named(use, leased, run, device, average)
-
-    def _add_named(
-        self, use: Use, leased: LeasedGpu, run: JobRun, device: Gpu, average: float | None
-    ) -> None:
-        since, until = use.window
-        start, end = max(run.start, since), min(run.end, until, use.lease.counted_from)
-        if start < end:
-            held = part_of_device(device.share, device.profile)
-            use.holds[leased.id].append(Hold(start, end, PRIMARY, held, None))
-            part = held * (end - start) / (run.end - run.start)
-            if use.lease.is_for(run.owner, run.group):
-                use.add_own(run, part, average, end)
-            else:
-                use.by_others += run.seconds * part
-
     def is_known(self, use: Use, coverage: Coverage, since: float | None = None) -> bool:
         """Whether the history has all the runs of the lease's time so far, or of its part after `since`."""
         (certain, whole_since), window = self._reach(coverage), use.window
-        if not certain or use.unplaced:
-            return False
-        return (since or window.since) >= whole_since and certain.until >= int(window.until)
+        return bool(certain and (since or window.since) >= whole_since and certain.until >= int(window.until))
 
     def verdict(self, use: Use, coverage: Coverage) -> str | None:
         lease, status = use.lease, use.lease.status(self.now)
@@ -195,17 +156,15 @@ class LeaseUse:
             if any(activity.busy for activity in activities):
                 return USED
             return UNMEASURED if any(activity.unmeasured for activity in activities) else IDLE
-        own, window = use.own, use.window
-        reserved = (window.until - window.since) * len(lease.gpus)
-        if status == "active" and self.slots is not None and own.allocated:
+        if status == "active" and self.slots is not None and use.held and not use.unplaced:
             return IDLE
-        if own.used >= IDLE_BELOW * reserved > 0:
+        if use.used >= IDLE_BELOW * use.reserved > 0:
             return USED
-        if not self.is_known(use, coverage):
+        if use.unplaced or not self.is_known(use, coverage):
             return UNKNOWN
-        if not own.allocated:
-            return NEVER_STARTED if window.since == lease.start else IDLE
-        return UNMEASURED if own.used + own.allocated - own.measured >= IDLE_BELOW * reserved else IDLE
+        if not use.held:
+            return NEVER_STARTED if use.window.since == lease.start else IDLE
+        return UNMEASURED if use.held - use.idle >= IDLE_BELOW * use.reserved else IDLE
 
     def overstaying(self, use: Use) -> list[LiveSlot]:
         """The holder's claims that began under the lease. A later one is an ordinary claim."""
@@ -232,14 +191,17 @@ class LeaseUse:
     def table(self, coverage: Coverage) -> Table:
         rows = []
         for use in self.uses:
-            window, known = use.window, self.is_known(use, coverage)
-            reserved = max(window.until - window.since, 0) * len(use.lease.gpus)
-            figures = use.own.hours()
-            del figures["GPUHoursAllocated"]
-            empty = sum(seconds for _, seconds in use.seconds_without_a_job()) if known else 0
-            figures["GPUHoursOthers"] = to_hours(use.by_others)
-            figures["GPUHoursReservedIdle"] = to_hours(empty) if known or not reserved else None
-            verdict = {"Use": self.verdict(use, coverage), "GPUHoursReserved": to_hours(reserved)}
+            vacant = sum(seconds for _, seconds in use.vacant)
+            figures = {
+                "GPUHoursUsed": to_hours(use.used),
+                "GPUHoursIdle": to_hours(use.idle),
+                "GPUHoursUnmeasured": to_hours(max(use.held - use.used - use.idle, 0)),
+                "GPUHoursOthers": to_hours(max(round(use.reserved - use.held - vacant, 5), 0)),
+                "GPUHoursReservedIdle": to_hours(vacant)
+                if self.is_known(use, coverage) or not use.reserved
+                else None,
+            }
+            verdict = {"Use": self.verdict(use, coverage), "GPUHoursReserved": to_hours(use.reserved)}
             rows.append({**lease_row(use.lease, self.now), **verdict, **figures})
         self.note_unknown(coverage)
         shown = "Lease", "Owner", "Machine", "Expires", "Status"

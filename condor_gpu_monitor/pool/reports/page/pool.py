@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from condor_gpu_monitor.common.tables.columns import Table, hours, percent
 from condor_gpu_monitor.leases.lease import Lease
+from condor_gpu_monitor.pool.allocation.table import allocation_table
 from condor_gpu_monitor.pool.billing.cost import Bill
 from condor_gpu_monitor.pool.billing.rates import Rates
 from condor_gpu_monitor.pool.history.coverage import Period
+from condor_gpu_monitor.pool.history.run import JobRun
 from condor_gpu_monitor.pool.reports.capacity import views
 from condor_gpu_monitor.pool.reports.capacity.inventory import Inventory, inventory_of
 from condor_gpu_monitor.pool.reports.capacity.review import CapacityReview
@@ -22,8 +24,8 @@ from condor_gpu_monitor.pool.reports.idle.past import IdlePast
 from condor_gpu_monitor.pool.reports.leases.use import LeaseUse
 from condor_gpu_monitor.pool.reports.page import charts
 from condor_gpu_monitor.pool.reports.page.render import render
-from condor_gpu_monitor.pool.reports.sources import Sources, read_through
-from condor_gpu_monitor.pool.reports.usage.report import UsageReport
+from condor_gpu_monitor.pool.reports.sources import Sources
+from condor_gpu_monitor.pool.reports.usage.report import usage_table
 
 USAGE_KEYS = "owner", "group", "project", "machine", "model", "day"
 
@@ -51,14 +53,25 @@ class PoolPage(NamedTuple):
         slots = sources.slots_if_any(notes) if now <= period.until or not self.inventory else None
         inventory = self.inventory or (inventory_of(slots) if slots else None)
         slots = slots if now <= period.until else None
-        usages = {by: UsageReport(Grouping([by]), period) for by in USAGE_KEYS}
         past, joined = IdlePast(period, rules, sources.options), LeaseUse(counted, period, now, slots)
         review = CapacityReview(Grouping(["model"]), period, inventory, counted)
-        bills = [Bill(self.grouping, period, rates, counted, self.payer)] if rates else []
-        extra = bills[0].attributes if bills else ()
-        read_through(history, *usages.values(), past, joined, review, *bills, extra=extra)
+        bill = Bill(self.grouping, period, rates, self.payer) if rates else None
+        options = {**(bill.table_options if bill else {}), "daily": True}
 
-        capacity, by_key = review.table(coverage), {by: usage.table() for by, usage in usages.items()}
+        def add(run: JobRun) -> JobRun:
+            review.add(run)
+            return past.seen(run)
+
+        with allocation_table(history, counted, now=now, each_run=add, **options) as table:
+            by_key = {by: usage_table(table, Grouping([by])) for by in USAGE_KEYS}
+            joined.read(table)
+            if bill and coverage.gaps and not self.allow_partial:
+                notes.append("the bill is left out, since the history has gaps; --allow-partial shows it")
+                bill = None
+            if bill:
+                bill.settle(table)
+
+        capacity = review.table(coverage)
         tables = [*views.narrow_tables(review, capacity), by_key["owner"]]
         if slots is not None:
             # A page is read anywhere, so its commands name the schedd.
@@ -68,12 +81,7 @@ class PoolPage(NamedTuple):
             notes += [problem for problem in problems if problem not in coverage.gaps]
             tables.append(idle_table(findings, rules, rates))
         tables += [past.table(joined, coverage, rates), *([joined.table(coverage)] if counted else [])]
-        for bill in bills:
-            if coverage.gaps and not self.allow_partial:
-                notes.append("the bill is left out, since the history has gaps; --allow-partial shows it")
-            else:
-                bill.settle(coverage)
-                tables.append(bill.table())
+        tables += [bill.table()] if bill else []
         # A table whose only key is "none" says nothing new.
         tables += [it for it in list(by_key.values())[1:] if any(row[it.columns[0].field] for row in it.rows)]
         warnings = list(dict.fromkeys([*coverage.gaps, *notes]))

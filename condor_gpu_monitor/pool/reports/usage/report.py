@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
 
-from condor_gpu_monitor.common.attributes.reading import UNKNOWN_GPU
+from condor_gpu_monitor.common.reasons import ReportReason
 from condor_gpu_monitor.common.tables.columns import (
     Column,
     Row,
@@ -16,12 +15,10 @@ from condor_gpu_monitor.common.tables.columns import (
     percent,
     to_hours,
 )
+from condor_gpu_monitor.pool.allocation.table import AllocationTable
 from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.history.figures import NO_RECORD
 from condor_gpu_monitor.pool.history.run import JobRun
-from condor_gpu_monitor.pool.reports.grouping import Grouping, gpu_name
-from condor_gpu_monitor.pool.reports.shares import device_parts, model_name
-from condor_gpu_monitor.pool.reports.spans import Spans
+from condor_gpu_monitor.pool.reports.grouping import Grouping
 
 HOURS_COLUMNS = [
     Column("GPUHoursAllocated", "ALLOCATED", hours),
@@ -72,60 +69,50 @@ def part_within(run: JobRun, period: Period) -> float:
     return period.overlap(run.start, run.end) / (run.end - run.start)
 
 
-class UsageReport:
-    def __init__(self, grouping: Grouping, period: Period) -> None:
-        self._grouping, self._period, self._spans = grouping, period, Spans(grouping.unit)
-        self._by_model, self._by_gpu = "model" in grouping.names, "gpu" in grouping.names
-        self._is_divided = bool(grouping.unit or grouping.by_device)
-        # A run may be in several rows, so totals come from these.
-        self._wholes: defaultdict[tuple[Any, ...], Tally] = defaultdict(Tally)
-        self._pieces: defaultdict[tuple[Any, ...], Tally] = defaultdict(Tally)
+def usage_table(table: AllocationTable, grouping: Grouping) -> Table:
+    """The table of `report usage`. Warnings about its keys go to the table's coverage."""
+    # An earlier run with no ad has its job's next model only for a bill to go by.
+    unknown = f"if(reason = '{ReportReason.NO_RECORD}', NULL, model_name)"
+    keys = [unknown if key == "model_name" else key for key in grouping.sql(table)]
+    # A run may be in several rows, and counts in each of them, but only once in a total.
+    divided = {"model", "gpu", "day", "month", "lease"}.intersection(grouping.names)
+    selected = "FROM allocations WHERE selected AND run NOTNULL GROUP BY ALL"
+    sums = "fsum(held) AS held, fsum(used) AS used, fsum(idle) AS idle, sum(runs) AS runs"
+    named = ", ".join(f"{key} AS key_{number}" for number, key in enumerate(keys))
+    query = f"SELECT {named}, {sums}, sum(runs) {selected}"
+    if divided:
+        query = f"""SELECT COLUMNS('^key_'), {sums}, sum(stands_for)
+            FROM (SELECT {named}, run, stands_for, {sums} {selected}) GROUP BY ALL"""
+    totals, rows = {}, []
+    for row in table.database.stream(query):
+        key, (*amounts, runs) = grouping.decoded(row), row[len(keys) :]
+        totals[key] = amounts
+        rows.append({**grouping.cells(key), **usage_figures([(*amounts[:-1], runs)])})
+    grouping.sort(rows, lambda row: row["GPUHoursAllocated"])
+    table.coverage.notes += grouping.warnings(rows)
+    figures = [*HOURS_COLUMNS, Column("Utilization", "USE", percent), count_column("Runs", "RUNS")]
+    return Table(
+        f"GPU-hours by {grouping.title}",
+        grouping.columns(figures),
+        rows,
+        {**grouping.label("TOTAL"), **usage_figures(totals.values())},
+        "No job held a GPU.",
+        [
+            {**label, **usage_figures(totals[it] for it in members)}
+            for label, members in grouping.families(totals)
+        ],
+    )
 
-    def add(self, run: JobRun) -> None:
-        if not run.selected:
-            return
-        of_run = self._grouping.of_run(run)
-        tally = self._wholes[of_run]
-        tally.runs += run.stands_for
-        tally.add(run, part_within(run, self._period), run.gpus, run.average)
-        if self._is_divided:
-            self._add_pieces(run, of_run)
 
-    def _add_pieces(self, run: JobRun, of_run: tuple[Any, ...]) -> None:
-        spans = self._spans.split(max(run.start, self._period.since), min(run.end, self._period.until))
-        parts = device_parts(run) if self._grouping.by_device else [(UNKNOWN_GPU, run.gpus, run.average)]
-        counted = set()
-        for gpu, count, average in parts:
-            model = model_name(gpu) if self._by_model and run.reason != NO_RECORD else None
-            name = gpu_name(run.place_of(gpu)) if self._by_gpu else None
-            for span, start, end in spans:
-                tally = self._pieces[of_run, span, model, name]
-                part = (end - start) / (run.end - run.start) if run.end > run.start else 1
-                tally.add(run, part, count, average)
-                tally.runs += 0 if tally in counted else run.stands_for
-                counted.add(tally)
-
-    def table(self) -> Table:
-        grouping = self._grouping
-        wholes = self._by_key(((of_run, None), tally) for of_run, tally in self._wholes.items())
-        tallies = self._by_key(self._pieces.items()) if self._is_divided else wholes
-        rows = [{**grouping.cells(key), **tally.row()} for key, tally in tallies.items()]
-        grouping.sort(rows, lambda row: row["GPUHoursAllocated"])
-        figures = [*HOURS_COLUMNS, Column("Utilization", "USE", percent), count_column("Runs", "RUNS")]
-        return Table(
-            f"GPU-hours by {grouping.title}",
-            grouping.columns(figures),
-            rows,
-            {**grouping.label("TOTAL"), **Tally(wholes.values()).row()},
-            "No job held a GPU.",
-            [
-                {**label, **Tally(wholes[key] for key in keys).row()}
-                for label, keys in grouping.families(wholes)
-            ],
-        )
-
-    def _by_key(self, tallies: Iterable[tuple[tuple[Any, ...], Tally]]) -> dict[tuple[Any, ...], Tally]:
-        found = defaultdict(list)
-        for values, tally in tallies:
-            found[self._grouping.key(*values)].append(tally)
-        return {key: Tally(parts) for key, parts in found.items()}
+def usage_figures(parts: Iterable[Sequence[float]]) -> Row:
+    """The figures of one row, from parts that each have held, used and idle seconds and a number of runs."""
+    held, used, idle, runs = map(math.fsum, zip((0, 0, 0, 0), *parts))
+    allocated, measured = to_hours(held), to_hours(used + idle)
+    return {
+        "GPUHoursAllocated": allocated,
+        "GPUHoursUsed": to_hours(used),
+        "GPUHoursIdle": max(round(measured - to_hours(used), 9), 0.0),
+        "GPUHoursUnmeasured": max(round(allocated - measured, 9), 0.0),
+        "Utilization": round(used / (used + idle), 6) if used + idle else None,
+        "Runs": int(runs),
+    }

@@ -1,0 +1,108 @@
+"""A temporary DuckDB database with limited threads and memory."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+from msgspec import json
+
+from condor_gpu_monitor.common.errors import UserError
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+MOST_THREADS = 2
+MEMORY_LIMIT = "256MiB"  # Beyond it, DuckDB spills to the temporary folder.
+_FETCHED_ROWS = 10_000
+
+
+class Database:
+    """It connects on first use, so that a process can read its input before DuckDB takes memory."""
+
+    def __init__(self, folder: str, cleanup: ExitStack) -> None:
+        self.folder, self._cleanup = folder, cleanup
+
+    @cached_property
+    def _connection(self) -> DuckDBPyConnection:
+        import duckdb
+
+        settings: dict[str, Any] = {
+            "threads": min(len(os.sched_getaffinity(0)), MOST_THREADS),
+            "memory_limit": MEMORY_LIMIT,
+            "temp_directory": os.path.join(self.folder, "spill"),
+            "preserve_insertion_order": False,
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+        }
+        if not duckdb.__version__.startswith("1."):
+            settings["async_threads"] = 0  # Each would reserve address space, which `ulimit -v` counts.
+        connection = duckdb.connect(config=settings)
+        self._cleanup.callback(connection.close)
+        connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+        return connection
+
+    def execute(self, sql: str, *parameters: Any) -> None:
+        with _user_errors():
+            self._connection.execute(sql, parameters)
+
+    def execute_file(self, package: str | None, name: str) -> None:
+        """Runs the statements of a package's .sql file."""
+        self.execute(files(package or "").joinpath(name).read_text(encoding="utf-8"))
+
+    def rows(self, sql: str, *parameters: Any) -> list[tuple[Any, ...]]:
+        return list(self.stream(sql, *parameters))
+
+    def stream(self, sql: str, *parameters: Any) -> Iterator[tuple[Any, ...]]:
+        """Yields a query's rows without holding them all. Run no other statement until it ends."""
+        with _user_errors():
+            self._connection.execute(sql, parameters)
+            while rows := self._connection.fetchmany(_FETCHED_ROWS):
+                yield from rows
+
+    def set_variable(self, name: str, kind: str, value: Any) -> None:
+        """Binds a value of the SQL type `kind`, which views read as `getvariable(name)`."""
+        self.execute(f"SET VARIABLE {name} = ?::JSON::{kind}", json.encode(value).decode())
+
+    def create_table(self, name: str, columns: str, rows: Iterable[Sequence[Any]]) -> None:
+        """Creates or replaces a small table, with `columns` like "id INT, name TEXT" and finite numbers."""
+        names = [column.split()[0] for column in columns.split(", ")]
+        self.execute(
+            f"CREATE OR REPLACE TABLE {name} AS SELECT unnest(?::JSON::STRUCT({columns})[], max_depth := 2)",
+            json.encode([dict(zip(names, row)) for row in rows]).decode(),
+        )
+
+
+@contextmanager
+def temporary_database() -> Iterator[Database]:
+    """Yields a database in a folder under TMPDIR that only this user can read, and then deletes both."""
+    with ExitStack() as cleanup:
+        try:
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="condor_gpu_monitor-"))
+        except OSError as error:
+            raise no_room(error.strerror) from None
+        yield Database(folder, cleanup)
+
+
+def no_room(cause: object) -> UserError:
+    return UserError(f"cannot write a temporary file (set TMPDIR to a folder with room): {cause}")
+
+
+@contextmanager
+def _user_errors() -> Iterator[None]:
+    import duckdb
+
+    try:
+        yield
+    except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"out of memory, or of room in the temporary folder (see TMPDIR): {cause}") from None
+    except RuntimeError as error:
+        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise

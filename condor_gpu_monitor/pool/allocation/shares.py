@@ -1,0 +1,62 @@
+"""How a run divides among its GPUs, and how much of each it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from condor_gpu_monitor.common.attributes.reading import UNKNOWN_GPU, Gpu
+from condor_gpu_monitor.common.reasons import Reason
+from condor_gpu_monitor.leases.lease import LeasedGpu
+from condor_gpu_monitor.pool.history.run import JobRun, part_of_device
+
+
+def device_parts(run: JobRun) -> Iterator[tuple[Gpu, float, float | None]]:
+    """Each device, the GPUs that it stands for, and its average. They add up to the run's."""
+    devices = run.devices
+    if len(devices) == 1:
+        yield devices[0], run.gpus, run.average
+    elif len(devices) != run.gpus:
+        # The list isn't this run's whole allocation, so it says at most what kind the GPUs were.
+        kinds = {(device.model, device.profile, device.share) for device in devices}
+        model, profile, share = kinds.pop() if len(kinds) == 1 else (None, None, 1.0)
+        yield UNKNOWN_GPU._replace(model=model, profile=profile, share=share), run.gpus, run.average
+    else:
+        own = [device.average for device in devices if device.average is not None]
+        total = sum(own)
+        agrees = run.average is not None and len(own) == len(devices) and abs(total - run.average) < 0.01
+        for device in devices:
+            if run.average is None:
+                yield device, 1, None
+            elif agrees and total:
+                yield device, 1, min((device.average or 0) * run.average / total, 1)
+            else:
+                yield device, 1, run.average / len(devices)
+
+
+def held_parts(run: JobRun) -> Iterable[tuple[Gpu, float, float | None]]:
+    """As `device_parts`, but several shares of one device are that device, whose `share` is their sum."""
+    count = len(run.devices)
+    is_listed = count < run.gpus and run.figures_start and run.devices[0].id and run.reason != Reason.ONE_NODE
+    # The monitor lists each device once. An ad that is odd in other ways too keeps its number of GPUs.
+    if is_listed and (run.gpus == run.requested or run.average is not None):
+        run = run._replace(gpus=count, average=run.average and min(run.average, count))
+    return device_parts(run)
+
+
+def whole_device(gpu: Gpu) -> LeasedGpu:
+    """The device of which a job has `gpu`."""
+    return LeasedGpu(gpu.id or "", gpu.model, gpu.profile, gpu.share / part_of_device(gpu))
+
+
+def model_name(device: Gpu) -> str | None:
+    if device.profile and device.profile not in (device.model or ""):
+        return f"{device.model or 'MIG'} {device.profile}"
+    return device.model
+
+
+def gpu_name(place: tuple[str, str] | None) -> str | None:
+    """How `--by gpu` names the device with this host and id."""
+    if not place:
+        return None
+    host, name = place
+    return name if name.startswith(("GPU-", "MIG-")) or "@" in name else f"{name}@{host}"
