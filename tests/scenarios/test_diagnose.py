@@ -140,6 +140,15 @@ def test_not_configured(pool):
         assert "condor_gpu_utilization" in faults(pool)["not-configured"]
 
 
+@pytest.mark.parametrize("line", ["START = true", "CLAIM_WORKLIFE = 600"])
+def test_a_later_file_that_leaves_out_the_leases(pool, line):
+    assert pool.run("condor_gpu_monitor", "configure", "--with", "leases").stderr == ""
+    with undone_by(pool, f"rm {LATER_FILE}; condor_gpu_monitor configure --without leases"):
+        pool.write(LATER_FILE, line + "\n")
+        warned = pool.run("condor_gpu_monitor", "configure").stderr
+        assert re.search(rf"{line.split()[0]} in .*zz-site.conf.* leaves out the leases", warned)
+
+
 def test_paused(pool):
     pool.run("condor_gpu_monitor", "pause")
     with undone_by(pool, "condor_gpu_monitor resume"):

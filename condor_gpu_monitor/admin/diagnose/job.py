@@ -67,7 +67,8 @@ def _ask_slot(in_pool: Sequence[str], job: Ad) -> Ad:
         slots = _query(*status, *query)
     for slot in slots:
         if slot.get("globaljobid") == job.get("globaljobid"):
-            return slot
+            # A reason that holds only for the job's ad is an expression, which is undefined in the slot.
+            return {key: it for key, it in slot.items() if not str(it).startswith("/Expr(")}
     raise ToolError(f"{name} doesn't show the job")
 
 
