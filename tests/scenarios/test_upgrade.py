@@ -27,7 +27,8 @@ def test_jobs_keep_their_figures_and_the_site_its_policies(kind):
         options = "--with history --with idle-mark --with leases --with quarantine"
         pool.shell(f"condor_gpu_monitor configure --print {options} > {pool.config_dir}/99-gpu-monitor.conf")
 
-    with Pool(kind, [A100] * 3, "GPU_MONITOR_IDLE_MARK_AFTER = 2", prepare=prepare, released=True) as pool:
+    config = "GPU_MONITOR_IDLE_MARK_AFTER = 2"
+    with Pool(kind, [A100] * 3, config, prepare=prepare, monitor=False, released=True) as pool:
         pool.wait_for_monitor()
         early, late = (pool.submit(script=UNTIL_TOLD, arguments=name) for name in ("early", "late"))
         idle = pool.submit("900:0:100")
