@@ -1,13 +1,16 @@
-"""The courier: appends the monitor's figures to a job's `.update.ad`, as that job's user.
+"""The courier: makes the two writes for which the monitor's user lacks the rights.
 
-This is all of our code that runs as root. With flat scratch the file is in the job's own folder, which the
-monitor's user can't enter. condor_master starts it, and it imports nothing of ours:
+This is the only daemon of ours that runs as root. condor_master starts it, and it imports nothing of ours:
 
     python3 -I -S courier.py SOCKET EXECUTE USER
 
-USER is the monitor's: a name, or CONDOR_IDS. A request is one packet: a starter's pid, the time on
-CLOCK_BOOTTIME until which the file may be created, a line end, and attributes. The answer is the pid and
-0 or an errno.
+USER is the monitor's: a name, or CONDOR_IDS. A request is one packet, whose first line is a pid and a word.
+The answer is the pid and 0 or an errno.
+
+- With a starter's pid, it appends the other lines to the job's `.update.ad`, as the job's user. The word is
+  the time on CLOCK_BOOTTIME until which the file may be created.
+- With a startd's pid and `offline` or `offline+reconfig`, the other lines are that startd's GPUs in
+  quarantine. It writes them to OFFLINE_FILE, which the startd's configuration includes.
 """
 
 from __future__ import annotations
@@ -36,6 +39,20 @@ ATTRIBUTES = frozenset(
 )
 _SECONDS_PER_REQUEST = 1.0
 
+OFFLINE_FILE = "/run/condor_gpu_quarantine/offline.conf"
+# A daemon expands macros as root, so no text that reaches its configuration has $, " or a backslash.
+ID_CHARACTERS = frozenset("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_-.,:/")
+DETAIL_CHARACTERS = ID_CHARACTERS | frozenset(" ()%+@'?")
+# The prefix makes these beat any values that a startd holds in memory, as runtime configuration.
+_OFFLINE_HEADER = """# Written by condor_gpu_monitor. Each list counts only for the startd that has its pid.
+STARTD.GPU_MONITOR_OFFLINE = $(GPU_MONITOR_OFFLINE_$(PID))
+STARTD.GPU_MONITOR_OFFLINE_CAUSES = $(GPU_MONITOR_OFFLINE_CAUSES_$(PID):undefined)
+"""
+# The master takes a daemon for hung once the timeout has passed, so that is ten years.
+_SEND_ALIVE = """import sys, classad2, htcondor2
+master = classad2.ClassAd({"MyAddress": open(htcondor2.param["MASTER_ADDRESS_FILE"]).readline().strip()})
+htcondor2.send_alive(master, int(sys.argv[1]), 10 * 365 * 86400)"""
+
 
 def append(folder: int, content: bytes, create: bool) -> None:
     """Add all of `content` to the file in the open `folder`, or nothing. The job may have replaced it."""
@@ -59,11 +76,65 @@ def _error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
+def _is_daemon(pid: int, name: bytes, uid: int, parent: int | None = None) -> bool:
+    """Whether the process has this name and real uid, and this parent if one is given."""
+    try:
+        with open(f"/proc/{pid}/status", "rb") as file:
+            status = file.read()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    is_child = parent is None or b"\nPPid:\t%d\n" % parent in status
+    return status.startswith(b"Name:\t%s\n" % name) and b"\nUid:\t%d\t" % uid in status and is_child
+
+
+def set_offline(path: str, startd: int, entries: str, reconfig: bool) -> None:
+    """Replace the list of a startd that runs as our own user. Raises OSError or ValueError.
+
+    Each line of `entries` has GPU ids with commas between, a cause, a Unix time and a detail, parted by tabs.
+    """
+    ids, ads = [], []
+    for line in entries.splitlines():
+        names, cause, since, detail = line.split("\t")
+        if not (ID_CHARACTERS.issuperset(names + cause) and DETAIL_CHARACTERS.issuperset(detail)):
+            raise _error(errno.EINVAL)
+        ids += names.split(",")
+        ads.append(f'[ Ids = "{names}"; Cause = "{cause}"; Detail = "{detail}"; Since = {int(since)} ]')
+    if not _is_daemon(startd, b"condor_startd", os.geteuid()):
+        raise _error(errno.ESRCH)
+    causes = f"{{ {', '.join(ads)} }}" if ads else "undefined"
+    text = f"GPU_MONITOR_OFFLINE_{startd} = {' '.join(ids)}\nGPU_MONITOR_OFFLINE_CAUSES_{startd} = {causes}\n"
+    _rewrite_offline_file(path, text, replaced=startd)
+    if reconfig:
+        os.kill(startd, signal.SIGHUP)
+
+
+def _rewrite_offline_file(path: str, added: str, replaced: int = 0, ending_master: int = 0) -> None:
+    """Add lines. Keep those of each running startd, but for `replaced` and a child of `ending_master`."""
+    if not os.path.isdir(os.path.dirname(path)):
+        os.mkdir(os.path.dirname(path))
+        os.chmod(os.path.dirname(path), 0o755)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+    # Only writers can open the lock, so no reader can hold it.
+    with open(os.open(f"{path}.lock", flags, 0o600), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        lines = []
+        if os.path.exists(path):
+            with open(path) as old:
+                lines = [line for line in old if line.startswith("GPU_MONITOR_OFFLINE_")]
+        with open(os.open(f"{path}.new", flags, 0o644), "w") as new:
+            os.fchmod(new.fileno(), 0o644)
+            new.write(_OFFLINE_HEADER + added)
+            for line in lines:
+                pid = int(line.split()[0].rpartition("_")[2])
+                is_ending = ending_master and _is_daemon(pid, b"condor_startd", 0, ending_master)
+                if pid != replaced and _is_daemon(pid, b"condor_startd", os.geteuid()) and not is_ending:
+                    new.write(line)
+        os.replace(f"{path}.new", path)
+
+
 def _open_scratch(starter: int, execute: str) -> int:
-    """The scratch folder of a condor_starter that root started."""
-    with open(f"/proc/{starter}/status", "rb") as file:
-        status = file.read()
-    if not status.startswith(b"Name:\tcondor_starter\n") or b"\nUid:\t0\t" not in status:
+    """Open the scratch folder of a condor_starter that root started."""
+    if not _is_daemon(starter, b"condor_starter", 0):
         raise _error(errno.ESRCH)
     name, working = f"dir_{starter}", f"/proc/{starter}/cwd"
     try:
@@ -109,21 +180,25 @@ def _deliver(starter: int, create: bool, content: bytes, execute: str, monitor: 
 
 def _answer(request: bytes, execute: str, monitor: int) -> bytes:
     head, _, content = request.partition(b"\n")
-    starter, outcome = 0, 0
+    pid, outcome = 0, 0
     try:
-        pid, create_until = head.split()
-        starter, create = int(pid), time.clock_gettime(time.CLOCK_BOOTTIME) < float(create_until)
+        number, word = head.split()
+        pid = int(number)
         # A file system that one job has made slow must not keep the others waiting.
         signal.setitimer(signal.ITIMER_REAL, _SECONDS_PER_REQUEST)
         try:
-            _deliver(starter, create, content, execute, monitor)
+            if word in (b"offline", b"offline+reconfig"):
+                set_offline(OFFLINE_FILE, pid, content.decode(), reconfig=word != b"offline")
+            else:
+                create = time.clock_gettime(time.CLOCK_BOOTTIME) < float(word)
+                _deliver(pid, create, content, execute, monitor)
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
     except (OSError, ValueError) as error:
         outcome = getattr(error, "errno", None) or errno.EINVAL
     # The timer may have cut into the change of ids.
     _become(0, 0)
-    return b"%d %d" % (starter, outcome)
+    return b"%d %d" % (pid, outcome)
 
 
 def _time_out(*_: object) -> None:
@@ -178,17 +253,47 @@ def _serve(listener: socket.socket, execute: str, monitor: int) -> None:
                     sys.exit("this file has been removed")
 
 
+def _tell_master_alive(uid: int, gid: int) -> None:
+    """Send the master a keep-alive message, without which `condor_who` says that the node is not ready.
+
+    Only HTCondor's Python bindings can send one, so a child that has given up root loads them.
+    """
+    courier = str(os.getpid())
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    if os.fork():
+        return
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.setgid(gid)
+        os.setuid(uid)
+        # HTCondor's packages install the bindings for the system's Python.
+        script = 'for python in /usr/bin/python3 "$0"; do "$python" -I -c "$1" "$2" && break; done'
+        os.execv("/bin/sh", ["sh", "-c", script, sys.executable, _SEND_ALIVE, courier])
+    finally:
+        os._exit(1)
+
+
 def main(path: str, execute: str, user: str) -> None:
     ids = os.environ.get("CONDOR_IDS", user).split(".")
     uid, gid = map(int, ids) if ids[0].isdigit() else pwd.getpwnam(user)[2:4]
     # The master hands its daemons its security session, starts them in its log folder, and sends SIGHUP.
-    os.environ.clear()
     os.chdir("/")
     os.setgroups([])
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    signal.signal(signal.SIGQUIT, lambda *_: sys.exit())
+    if _is_daemon(os.getppid(), b"condor_master", 0):
+        _tell_master_alive(uid, gid)
+    os.environ.clear()
+    for number in signal.SIGQUIT, signal.SIGTERM:
+        signal.signal(number, lambda *_: sys.exit())
     signal.signal(signal.SIGALRM, _time_out)
-    _serve(_listen(path, uid, gid), execute, uid)
+    try:
+        _serve(_listen(path, uid, gid), execute, uid)
+    except SystemExit:
+        # A restarted container may keep /run, and give its new startd the same pid.
+        _become(0, 0)
+        if os.path.exists(OFFLINE_FILE):
+            _rewrite_offline_file(OFFLINE_FILE, "", ending_master=os.getppid())
+        raise
     os.execve(sys.executable, [sys.executable, "-I", "-S", __file__, path, execute, f"{uid}.{gid}"], {})
 
 

@@ -19,7 +19,7 @@ SOURCES = Path(__file__).resolve().with_name("pilot")
 # What a node's commands need. All suit any Python 3. Only psutil is compiled, and few kernels call for it.
 _LIBRARIES = "charset-normalizer", "nvidia-ml-py", "prometheus-client", "python-dateutil"
 _CONDOR_KNOBS = """
-    CONDOR_VERSION EXECUTE LIBEXEC LOG SPOOL STARTD_LOG STARTER_LOG STARTER_NESTED_SCRATCH USE_PROCESS_GROUPS
+    CONDOR_VERSION EXECUTE LIBEXEC LOG SPOOL STARTD_LOG STARTER_LOG
 """
 
 

@@ -28,14 +28,17 @@ class Settings(NamedTuple):
 
 
 KNOBS = {field: f"GPU_MONITOR_{field.upper()}" for field in Settings._fields}
+BOOLEAN_KNOBS = [KNOBS[field] for field, value in Settings._field_defaults.items() if isinstance(value, bool)]
+BOOLEAN_WORDS = {
+    **dict.fromkeys(("true", "t", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "f", "no", "off", "0"), False),
+}
 
 
 def _boolean(text: str) -> bool:
-    if text.lower() in ("true", "t", "yes", "on", "1"):
-        return True
-    if text.lower() in ("false", "f", "no", "off", "0"):
-        return False
-    raise ValueError("must be true or false")
+    if text.lower() not in BOOLEAN_WORDS:
+        raise ValueError("must be true or false")
+    return BOOLEAN_WORDS[text.lower()]
 
 
 def _positive(text: str) -> float:

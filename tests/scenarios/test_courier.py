@@ -118,3 +118,25 @@ def test_a_restart_waits_for_no_courier_that_is_stopped_or_missing_and_the_monit
     finally:
         pool.run("mv", "/opt/away", images.VENV)
     wait_for(lambda: pool.monitor_pid() != first, pool._logs)
+
+
+@pytest.mark.parametrize("kind", ["23.9", "25-nested"])
+def test_booleans_may_be_expressions_and_the_master_takes_the_courier_for_ready(kind):
+    config = "STARTER_NESTED_SCRATCH = true && false\nGPU_MONITOR_TIMELINE = 2 < 1"
+    with Pool(kind, [A100], config) as pool:
+        pool.wait_for_monitor()
+        ad = pool.history(pool.submit(LOAD))
+        assert_figures(ad, LOAD)
+        assert (pool.snapshot()["delivery"], ad["GPUsTimelineUsage"]) == ("courier", None)
+        assert couriers(pool) and "IsReady = true" in pool.run("condor_who", "-quick").stdout
+        assert diagnosis(pool).endswith("No fault found.\n")
+
+        def is_listed(line):
+            pool.write(f"{pool.config_dir}/zz-site.conf", line)
+            return "GPU_COURIER" in pool.shell("condor_config_val -subsystem MASTER DAEMON_LIST")
+
+        assert is_listed("STARTER_NESTED_SCRATCH = false || 1 < 2") == (kind == "23.9")
+        for value in "true", "Yes", "on", "T", "1", "1 < 2", "nonsense", "(":
+            assert is_listed(f"GPU_MONITOR_COURIER = {value}"), value
+        for value in "False", "no", "OFF", "f", "0", "true && false":
+            assert not is_listed(f"GPU_MONITOR_COURIER = {value}"), value

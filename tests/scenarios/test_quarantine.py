@@ -44,6 +44,16 @@ def pool_report(pool):
     return done.returncode, json.loads(done.stdout)
 
 
+def assert_runtime_configuration_is_closed(pool):
+    for knob in "START = false", "GPU_MONITOR_OFFLINE = GPU-0":
+        tried = pool.run("condor_config_val", "-startd", "-rset", knob, user="condor", check=False)
+        assert tried.returncode and "Attempt to set configuration" in tried.stdout + tried.stderr
+
+
+def startd_pid(pool):
+    return pool.run("pgrep", "-x", "condor_startd").stdout
+
+
 @pytest.mark.parametrize("kind", ["23.9", "25-nested"])
 def test_a_lost_gpu_gets_no_job_while_its_neighbours_fill_and_gets_one_when_it_is_back(kind):
     def prepare(pool):
@@ -85,10 +95,7 @@ def test_a_lost_gpu_gets_no_job_while_its_neighbours_fill_and_gets_one_when_it_i
         pool.run("kill", squatter)
         for gpus in pool.gpus, pool.second_gpus:
             gpus.set(0, error=0)
-        # Only the monitor's user may set our knobs, and no others.
-        for user, knob in ("condor", "START = false"), ("user1", f"GPU_MONITOR_OFFLINE = {sound}"):
-            tried = pool.run("condor_config_val", "-startd", "-rset", knob, user=user, check=False)
-            assert tried.returncode and "Attempt to set configuration" in tried.stdout + tried.stderr
+        assert_runtime_configuration_is_closed(pool)
         await_offline(pool, [sites], 120)
         everyone = sorted([held, squatted, sound, unheld, its_neighbour])
         wait_for(lambda: running(pool) == everyone, pool._logs, every=1)
@@ -101,16 +108,11 @@ def test_from_its_installation_to_its_removal_with_slices_and_shares():
     with Pool("25-flat", boards, "GPU_DISCOVERY_EXTRA = -repeat 2") as pool:
         slices, hung = [pool.gpus.short_id(3), pool.gpus.short_id(4)], pool.gpus.short_id(1)
         extra = f"{pool.config_dir}/zz-site.conf"
-        pool.write(extra, "SETTABLE_ATTRS_WRITE = START\n")
-        refused = pool.run(OURS, "configure", "--with", "quarantine", check=False)
-        assert refused.returncode == 1 and "SETTABLE_ATTRS_WRITE = START" in refused.stderr
-        assert not pool.path(f"{pool.config_dir}/99-gpu-monitor-quarantine.conf").exists()
         pool.write(extra, "OFFLINE_MACHINE_RESOURCE_GPUs = GPU-0\n")
         added = pool.run(OURS, "configure", "--with", "quarantine")
-        assert "restart" in added.stdout and "flat scratch" in added.stdout and "zz-site.conf" in added.stderr
+        assert "restart" not in added.stdout and "zz-site.conf" in added.stderr
         pool.run("condor_reconfig")
-        wait_for(lambda: "restart it once" in pool.snapshot()["problems"].get("quarantine", ""), pool._logs)
-        assert {"quarantine-blocked", "overridden"} <= faults(pool).keys()
+        assert "overridden" in faults(pool)
 
         def restart_startd():
             before = pool.monitor_pid()
@@ -118,7 +120,8 @@ def test_from_its_installation_to_its_removal_with_slices_and_shares():
             wait_for(lambda: pool.monitor_pid() != before and pool.snapshot()["sources"], pool._logs)
 
         pool.write(extra, "START @=end\n true &&\n true\n@end\n")
-        restart_startd()
+        pool.run("condor_reconfig")
+        pool.wait_for_monitor()
         job = pool.submit(script=WAITS, **pool.on(1))
         pool.wait_until_running(job)
 
@@ -129,6 +132,8 @@ def test_from_its_installation_to_its_removal_with_slices_and_shares():
         wait_for(lambda: "zz-site.conf" in pool.snapshot()["problems"].get("quarantine", ""), pool._logs)
         pool.write(extra, "SLOT1_PREEMPT = (false\n")
         wait_for(lambda: "(false" in pool.snapshot()["problems"].get("quarantine", ""), pool._logs)
+        pool.write(extra, "UPDATE_INTERVAL = 5 minutes\n")
+        wait_for(lambda: "UPDATE_INTERVAL" in pool.snapshot()["problems"].get("quarantine", ""), pool._logs)
         assert offline(pool) == set()
         pool.write(extra, "START @=end\n true &&\n true\n@end\n")
         await_offline(pool, [*slices, hung])
@@ -156,3 +161,64 @@ def test_from_its_installation_to_its_removal_with_slices_and_shares():
         await_offline(pool, [])
         wait_for(lambda: not pool.path("/var/spool/condor/gpu_monitor/xid-alarms.json").exists(), pool._logs)
         assert not any(ad.get("GPUsQuarantine") for ad in pool.slots(direct=True))
+
+
+@pytest.mark.parametrize(("kind", "as_root"), [("23.9", True), ("25-nested", True), ("23.9", False)])
+def test_it_needs_no_restart_and_a_dead_monitor_returns_with_every_gpu_out(kind, as_root):
+    with Pool(kind, [T4], as_root=as_root) as pool:
+        startd, gpu = startd_pid(pool), pool.gpus.short_id(0)
+        pool.run(OURS, "configure", "--with", "quarantine")
+        pool.run("kill", "-HUP", pool.run("pgrep", "-x", "condor_master").stdout.strip())
+        pool.wait_for_monitor()
+        pool.gpus.set(0, error=GPU_IS_LOST)
+        await_offline(pool, [gpu])
+        wait_for(lambda: "IsReady = true" in pool.run("condor_who", "-quick").stdout, pool._logs, every=1)
+
+        monitor = pool.monitor_pid()
+        pool.run("kill", "-KILL", monitor)
+        pool.gpus.set(0, error=0)
+        wait_for(lambda: pool.monitor_pid() != monitor, pool._logs)
+        await_offline(pool, [])
+
+        pool.gpus.raise_xid(0, 119)
+        await_offline(pool, [gpu])
+        # The monitor's user owns this folder, and root clears.
+        note = f"{pool.log_dir.replace('log', 'spool')}/gpu_monitor/quarantine-cleared"
+        pool.write("/root/private", "root's", 0o600)
+        pool.run("ln", "-s", "/root/private", note, user="condor" if as_root else "user1")
+        assert gpu in pool.run(OURS, "quarantine", "clear", user="root").stdout
+        assert pool.path("/root/private").read_text() == "root's"
+        assert pool.history(pool.submit("1:0.5:100"))["ExitCode"] == 0
+        assert (offline(pool), startd_pid(pool)) == (set(), startd)
+
+
+@pytest.mark.parametrize("kind", ["23.9", "25-nested"])
+def test_an_upgrade_closes_runtime_configuration_and_keeps_the_gpus_out(kind):
+    def prepare(pool):
+        pool.run(OURS, "configure", "--with", "quarantine")
+
+    with Pool(kind, [T4] * 3, prepare=prepare, released=True) as pool:
+        startd, (before, after) = startd_pid(pool), map(pool.gpus.short_id, range(2))
+        pool.wait_for_monitor()
+        pool.gpus.raise_xid(0, 119)
+        await_offline(pool, [before])
+        entries = pool.run(OURS, "quarantine", "list").stdout
+        waiting = pool.submit(script="true", **pool.on(0))
+
+        pool.upgrade()
+        pool.run(OURS, "configure")
+        pool.run("condor_reconfig")
+        wait_for(lambda: faults(pool).keys() == {"quarantined"}, lambda: faults(pool), every=2)
+        assert_runtime_configuration_is_closed(pool)
+        assert pool.run(OURS, "quarantine", "list").stdout == entries
+
+        pool.gpus.raise_xid(1, 119)
+        await_offline(pool, [before, after])
+        assert pool.ads("condor_q", "-allusers", waiting)[0]["NumJobStarts"] == 0
+        pool.run(OURS, "quarantine", "clear", before)
+        assert pool.history(waiting)["ExitCode"] == 0
+        assert (offline(pool), startd_pid(pool)) == ({after}, startd)
+
+        # Until a restart, the startd would obey a list that the site adds.
+        pool.write(f"{pool.config_dir}/60-site.conf", "SETTABLE_ATTRS_WRITE = START\n")
+        assert "obeys SETTABLE_ATTRS_WRITE" in pool.run(OURS, "diagnose", check=False).stdout

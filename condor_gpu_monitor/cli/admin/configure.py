@@ -10,7 +10,7 @@ from condor_gpu_monitor.admin.configure.drop_ins import MONITOR
 from condor_gpu_monitor.admin.configure.installing import INDEPENDENT, Installation, default_folder
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.node.monitor.quarantine.offline_list import why_overridden
-from condor_gpu_monitor.node.monitor.quarantine.signs import stale_limit
+from condor_gpu_monitor.node.monitor.quarantine.verdicts import stale_limit
 from condor_gpu_monitor.node.startd.config import read_node_config
 from condor_gpu_monitor.node.startd.tools import ToolError
 

@@ -13,11 +13,11 @@ from condor_gpu_monitor.common.model import OK, ProcessId, Reading
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node import snapshot
 from condor_gpu_monitor.node.accounting.ledger import Ledger
-from condor_gpu_monitor.node.monitor.delivery.carriers import carrier_for
 from condor_gpu_monitor.node.monitor.delivery.output import Output
 from condor_gpu_monitor.node.monitor.delivery.publisher import Publisher
 from condor_gpu_monitor.node.monitor.delivery.slot_ads import SlotAds
-from condor_gpu_monitor.node.monitor.delivery.states import Audience, Route, StartdEvent, choose_route
+from condor_gpu_monitor.node.monitor.delivery.states import CronState, Route, StartdEvent, choose_route
+from condor_gpu_monitor.node.monitor.delivery.update_ad_writers import writer_for
 from condor_gpu_monitor.node.monitor.delivery.views import device_entries
 from condor_gpu_monitor.node.monitor.jobs import Jobs
 from condor_gpu_monitor.node.monitor.phase import Event, Phase, next_phase
@@ -41,7 +41,7 @@ from condor_gpu_monitor.node.sampling.sampler import Sampler
 from condor_gpu_monitor.node.startd.config import NodeConfig, read_node_config
 
 if TYPE_CHECKING:
-    from condor_gpu_monitor.node.monitor.quarantine.warden import Warden
+    from condor_gpu_monitor.node.monitor.quarantine.controller import QuarantineController
 
 
 class Monitor:
@@ -69,7 +69,7 @@ class Monitor:
         self._startd = Startd(loop, log, startd, config, self._inventory) if startd else None
         self._jobs: Jobs | None = None
         self._route: Route | None = None
-        self._warden: Warden | None = None
+        self._quarantine: QuarantineController | None = None
         if self._startd:
             self._serve(self._startd, is_successor)
         self._restore()
@@ -80,8 +80,8 @@ class Monitor:
         output.discard_half_ad()
         config, as_root = startd.config, proc.real_uid(startd.process.pid) == 0
         self._route = route = choose_route(config.nested_scratch, as_root, self._settings.courier)
-        self._carrier = carrier_for(route, loop, log, config)
-        self._publisher = publisher = Publisher(loop, output, self._carrier, config)
+        self._writer = writer_for(route, loop, log, config)
+        self._publisher = publisher = Publisher(loop, output, self._writer, config)
         if is_successor:
             log.problem("shutdown", "the startd is shutting down, and takes no more ads")
             publisher.take(StartdEvent.CRON_JOB_ENDED)
@@ -102,9 +102,11 @@ class Monitor:
         if not config.is_true(HAS_QUARANTINE):
             state_dir.forget_xid_alarms(self._settings.state_dir)
         elif not is_successor:
-            from condor_gpu_monitor.node.monitor.quarantine import warden
+            from condor_gpu_monitor.node.monitor.quarantine import controller
 
-            self._warden = warden.Warden(loop, log, startd, self._inventory, self._settings.state_dir)
+            self._quarantine = controller.QuarantineController(
+                loop, log, startd, self._inventory, self._settings.state_dir
+            )
         Exits(loop).watch(startd.process, loop.stop)
         startd.ask()
 
@@ -119,7 +121,7 @@ class Monitor:
         self._sampler.close()
         if self._jobs:
             self._loop.attempt(self._jobs.close)
-            self._loop.attempt(self._carrier.close)
+            self._loop.attempt(self._writer.close)
         self._loop.attempt(self._save)
         self._keeper.close()
 
@@ -147,8 +149,8 @@ class Monitor:
             else:
                 # Its slots may have changed.
                 startd.ask()
-                if self._warden:
-                    self._warden.reconfigured()
+                if self._quarantine:
+                    self._quarantine.reconfigured()
 
         startd.lane.submit("configuration", lambda: read_node_config(startd.config.local_name), compare)
 
@@ -229,14 +231,14 @@ class Monitor:
         if all(device.health == OK for device in states) or len(self._tracer.origins) > 4096:
             self._tracer.keep_only({process.pid for device in states for process in device.processes})
         outsiders = self._outsiders(live, now)
-        if self._warden:
-            self._warden.round_ended({name: found.stale for name, found in outsiders.items()})
+        if self._quarantine:
+            self._quarantine.round_ended({name: found.stale for name, found in outsiders.items()})
         self._keeper.add_snapshot(self._snapshot(starters, outsiders, now))
         self._round_began = now
         if (
             self._jobs
             and self._phase is not Phase.STARTING
-            and self._publisher.audience is Audience.LISTENING
+            and self._publisher.cron_state is CronState.RUNNING
         ):
             self._slot_ads.update({name: found.stale for name, found in outsiders.items()})
         self._save()
@@ -248,7 +250,7 @@ class Monitor:
             return {name: Outsiders([], [], False) for name in states}
         offline = list(map(self._inventory.resolve, self._startd.slots.offline))
         # What an admin runs on an offline GPU is not stale, but a stale context may be why we took it out.
-        ours = list(map(self._inventory.resolve, self._warden.ids)) if self._warden else []
+        ours = list(map(self._inventory.resolve, self._quarantine.ids)) if self._quarantine else []
         return {
             name: self._stale.of(s, live_runs, False, now)._replace(offline=True)
             if s in ours
@@ -278,7 +280,7 @@ class Monitor:
             },
             "devices": device_entries(inventory, condor_ids, starters, outsiders, offset),
             "runs": [run_entry(starter, now, offset) for starter in starters if starter.run],
-            "quarantine": self._warden.entries if self._warden else [],
+            "quarantine": self._quarantine.entries if self._quarantine else [],
             "problems": dict(self._log.problems),
             "internal_errors": self._log.internal_errors_entry(),
         }

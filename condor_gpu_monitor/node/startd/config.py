@@ -5,16 +5,24 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import NamedTuple
 
-from condor_gpu_monitor.common.reasons import Reason
-from condor_gpu_monitor.common.settings import KNOBS, STANDALONE_STATE_DIR, Settings, parse_settings
+from condor_gpu_monitor.common.settings import (
+    BOOLEAN_KNOBS,
+    BOOLEAN_WORDS,
+    KNOBS,
+    STANDALONE_STATE_DIR,
+    Settings,
+    parse_settings,
+)
 from condor_gpu_monitor.node.startd.tools import ToolError, run_tool
 
 CRON_JOB = "GPU_ACCOUNTING"
 LOG_NAME = "GPUMonitorLog"
+# A change to any of these restarts the monitor, so the quarantine's list of offline GPUs is left out.
 _WANTED = (
-    rf"GPU_MONITOR|_HOOK_|EXECUTE$|{CRON_JOB}_METRICS|GPU_IDLE_FIGURES_ARE_SURE|"
+    rf"GPU_MONITOR(?!_OFFLINE)|_HOOK_|EXECUTE$|{CRON_JOB}_METRICS|"
     r"(^|\.)(LOG|LOCK|SPOOL|BIN|SBIN|LIBEXEC|DOCKER|CONDOR_VERSION|STARTD_LOG|STARTD_ADDRESS_FILE|"
     r"IS_GLIDEIN|USE_PROCESS_GROUPS|STARTER_NESTED_SCRATCH)$"
 )
@@ -60,6 +68,12 @@ def environment_knobs() -> dict[str, str]:
     return {knob: os.environ[f"_CONDOR_{knob}"] for knob in KNOBS.values() if f"_CONDOR_{knob}" in os.environ}
 
 
+@cache
+def _evaluate_boolean(tool: str, expression: str) -> bool | None:
+    """Evaluate a ClassAd expression with HTCondor's tool, since its library would double our memory."""
+    return BOOLEAN_WORDS.get(run_tool([tool, "-quiet", f"ifThenElse(({expression}), true, false)"]).strip())
+
+
 class NodeConfig(NamedTuple):
     knobs: Mapping[str, str]
     local_name: str = ""
@@ -74,8 +88,19 @@ class NodeConfig(NamedTuple):
     def words(self, name: str) -> list[str]:
         return self.get(name).upper().replace(",", " ").split()
 
-    def is_true(self, name: str) -> bool:
-        return self.get(name).lower() not in ("", "false", "f", "0")
+    def is_true(self, name: str, default: bool = False) -> bool:
+        """The knob as a boolean, which may be a ClassAd expression. `default` is for one that is neither."""
+        value = self._boolean(name)
+        return default if value is None else value
+
+    def _boolean(self, name: str) -> bool | None:
+        text = self.get(name)
+        if text.lower() in BOOLEAN_WORDS:
+            return BOOLEAN_WORDS[text.lower()]
+        try:
+            return _evaluate_boolean(self.tool("classad_eval"), text) if text and self.has_tools else None
+        except ToolError:
+            return None
 
     def place(self, name: str) -> str:
         return self.places.get(name.upper(), "HTCondor's defaults")
@@ -83,7 +108,9 @@ class NodeConfig(NamedTuple):
     def settings(self) -> tuple[Settings, list[str]]:
         spool = self.knobs.get("SPOOL")
         folder = "gpu_monitor" + (f".{self.local_name}" if self.local_name else "")
-        return parse_settings(self.knobs, Settings(os.path.join(spool, folder)) if spool else Settings())
+        booleans = {name: str(value) for name in BOOLEAN_KNOBS if (value := self._boolean(name)) is not None}
+        knobs = {**self.knobs, **booleans}
+        return parse_settings(knobs, Settings(os.path.join(spool, folder)) if spool else Settings())
 
     def tool(self, name: str) -> str:
         folders = (self.knobs.get(knob, "") for knob in ("BIN", "SBIN", "LIBEXEC"))
@@ -116,17 +143,11 @@ class NodeConfig(NamedTuple):
 
     @property
     def jobs_lead_sessions(self) -> bool:
-        return not self.get("USE_PROCESS_GROUPS") or self.is_true("USE_PROCESS_GROUPS")
+        return self.is_true("USE_PROCESS_GROUPS", default=True)
 
     @property
     def courier_socket(self) -> str:
         return self.get("GPU_MONITOR_COURIER_SOCKET") or os.path.join(self.get("LOCK"), "gpu_courier")
-
-    @property
-    def policy_needs_no_reason(self) -> bool:
-        """Whether the idle policy on disk is release 0.1.0's, which any reason in the slot switches off."""
-        rule = self.get("GPU_IDLE_FIGURES_ARE_SURE")
-        return bool(rule) and Reason.STOPS_EARLY not in rule
 
     def installed_at(self) -> float | None:
         """When our drop-in was written, in Unix seconds. Older starters may not forward our attributes."""

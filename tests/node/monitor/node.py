@@ -16,9 +16,9 @@ import classad2
 from condor_gpu_monitor.common.host import freezer, proc, signals
 from condor_gpu_monitor.common.model import Device, GpuProcess, ProcessId, Reading, Span
 from condor_gpu_monitor.node.accounting.ledger import Ledger
-from condor_gpu_monitor.node.monitor.delivery.carriers import OwnHands
 from condor_gpu_monitor.node.monitor.delivery.publisher import Publisher
 from condor_gpu_monitor.node.monitor.delivery.slot_ads import SlotAds
+from condor_gpu_monitor.node.monitor.delivery.update_ad_writers import DirectWriter
 from condor_gpu_monitor.node.monitor.jobs import Jobs
 from condor_gpu_monitor.node.monitor.state import saved
 from condor_gpu_monitor.node.monitor.tracking import runs
@@ -110,8 +110,8 @@ class Node:
         self.inventory.set_board("nvml:0", [DEVICE])
         self.inventory.settled = True
         self.startd = Startd(loop, log, self.processes[STARTD].id, self.config, self.inventory)
-        self.carrier = OwnHands(log, self.config)
-        self.publisher = Publisher(loop, self.output, self.carrier, self.config)
+        self.writer = DirectWriter(log, self.config)
+        self.publisher = Publisher(loop, self.output, self.writer, self.config)
         self.slot_ads = SlotAds(self.output, self.startd, self.inventory)
         self.jobs = Jobs(
             loop,

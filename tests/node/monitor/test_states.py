@@ -4,7 +4,12 @@ from functools import reduce
 
 import pytest
 
-from condor_gpu_monitor.node.monitor.delivery.states import Audience, StartdEvent, choose_route, next_audience
+from condor_gpu_monitor.node.monitor.delivery.states import (
+    CronState,
+    StartdEvent,
+    choose_route,
+    next_cron_state,
+)
 from condor_gpu_monitor.node.monitor.phase import Event, Phase, next_phase
 from condor_gpu_monitor.node.monitor.tracking.run_state import RunEvent, RunState, next_run_state
 
@@ -46,9 +51,9 @@ def test_run(events, state):
 
 
 def test_a_startd_that_has_stopped_listening_never_listens_again():
-    assert next_audience(Audience.LISTENING, StartdEvent.SHUTDOWN_BEGAN) is Audience.SHUTTING_DOWN
-    assert next_audience(Audience.LISTENING, StartdEvent.CRON_JOB_ENDED) is Audience.DEAF
-    assert {next_audience(Audience.DEAF, event) for event in StartdEvent} == {Audience.DEAF}
+    assert next_cron_state(CronState.RUNNING, StartdEvent.SHUTDOWN_BEGAN) is CronState.SHUTTING_DOWN
+    assert next_cron_state(CronState.RUNNING, StartdEvent.CRON_JOB_ENDED) is CronState.ENDED
+    assert {next_cron_state(CronState.ENDED, event) for event in StartdEvent} == {CronState.ENDED}
 
 
 @pytest.mark.parametrize(

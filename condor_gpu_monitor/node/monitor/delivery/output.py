@@ -1,4 +1,4 @@
-"""The cron pipe on the loop: it waits for room, and ends the monitor when the reader has gone."""
+"""Writes ads to the startd's pipe without blocking, and ends the monitor when the pipe is closed."""
 
 from __future__ import annotations
 

@@ -16,11 +16,11 @@ from condor_gpu_monitor.common.model import RunUsage
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.accounting.steps import steps_of
 from condor_gpu_monitor.node.accounting.usage import usage_of
-from condor_gpu_monitor.node.monitor.delivery.carriers import Carrier
 from condor_gpu_monitor.node.monitor.delivery.job_file import JobFile
 from condor_gpu_monitor.node.monitor.delivery.output import Output
 from condor_gpu_monitor.node.monitor.delivery.run_ad import RunAd
-from condor_gpu_monitor.node.monitor.delivery.states import Audience, StartdEvent, next_audience
+from condor_gpu_monitor.node.monitor.delivery.states import CronState, StartdEvent, next_cron_state
+from condor_gpu_monitor.node.monitor.delivery.update_ad_writers import UpdateAdWriter
 from condor_gpu_monitor.node.monitor.tracking.starter import Starter
 from condor_gpu_monitor.node.runtime.loop import Loop
 from condor_gpu_monitor.node.startd import cron
@@ -30,9 +30,11 @@ _NEW_STARTER = 120.0
 
 
 class Publisher:
-    def __init__(self, loop: Loop, output: Output, carrier: Carrier, config: NodeConfig) -> None:
-        self.audience = Audience.LISTENING
-        self._loop, self._output, self._carrier, self._config = loop, output, carrier, config
+    """Writes each run's figures to its job's `.update.ad` and to its slot's ad."""
+
+    def __init__(self, loop: Loop, output: Output, writer: UpdateAdWriter, config: NodeConfig) -> None:
+        self.cron_state = CronState.RUNNING
+        self._loop, self._output, self._writer, self._config = loop, output, writer, config
         self._with_timeline = config.settings()[0].timeline
         self._files: dict[str, JobFile] = {}  # by run
         self._ads: dict[str, RunAd] = {}
@@ -40,15 +42,12 @@ class Publisher:
         output.send(cron.BASE_TAG, cron.ANY_GPU_JOB, lines(NOT_MEASURED))
 
     def take(self, event: StartdEvent) -> None:
-        self.audience = next_audience(self.audience, event)
+        self.cron_state = next_cron_state(self.cron_state, event)
 
     def open(self, starter: Starter) -> None:
-        """Call it as soon as the starter is thought to have a GPU, and again when its slot is known."""
+        """Begin to publish for a starter that may have a GPU. Call it again once its slot is known."""
         if starter.key not in self._files:
-            nested = self._config.nested_scratch
-            file = JobFile(
-                self._loop, self._carrier, starter.process.pid, lambda: nested or not starter.may_be_running()
-            )
+            file = JobFile(self._loop, self._writer, starter, self._config.nested_scratch)
             self._files[starter.key] = file
             # An old starter with no process may be sending output, with final figures in its file.
             is_new = clock.now() - starter.process.started < _NEW_STARTER
@@ -68,10 +67,11 @@ class Publisher:
             ad.retire()
 
     def post_job_hook(self, starter: Starter) -> None:
-        """Fired by the job's exit. The starter's last read may be 20 ms away, so it writes what there is."""
+        """Write the figures at once at the job's exit, since the starter's last read may be 20 ms away."""
         self.update(starter, at_once=True)
 
     def update(self, starter: Starter, at_once: bool = False) -> None:
+        """Publish the run's present figures wherever they are due, or with `at_once` everywhere."""
         file, slot = self._files.get(starter.key), starter.slot
         if not (file and starter.run and slot and slot.job):
             return
@@ -82,7 +82,7 @@ class Publisher:
             if usage == self._final.get(starter.key) and not at_once:
                 return
             self._final[starter.key], at_once = usage, True
-        ad = None if self.audience is Audience.DEAF else self._ads.get(starter.key)
+        ad = None if self.cron_state is CronState.ENDED else self._ads.get(starter.key)
         to_file = at_once or file.is_due(usage.seconds, now)
         to_slot = ad and (at_once or ad.is_due(usage, now, to_file))
         if not (to_slot or to_file):
@@ -93,7 +93,7 @@ class Publisher:
         steps = steps_of(starter.run, usage, now) if self._with_timeline else None
         attributes["GPUsTimelineUsage"] = timeline_attribute(steps, offset)
         reason = self._reason_of_delivery(usage, slot.parallel)
-        # The starter's read is the nearer race. The startd takes longer to put its old ad back.
+        # The file comes first: the starter may read it sooner than the startd can overwrite it.
         if to_file:
             file.write(lines(_with_reason(attributes, reason)))
         if ad and to_slot:
@@ -101,16 +101,16 @@ class Publisher:
             is_last = usage.final and not (slot.checkpoints and starter.state.expects_job)
             reason = reason or (None if is_last or usage.reason else Reason.STOPS_EARLY)
             # The slot's own figures are current and whole, and sites' policies go by its reason.
-            hidden = reason and (file.is_reached or self._config.policy_needs_no_reason)
+            hidden = reason and file.is_reached
             text = lines(_with_reason(attributes, only_in_job_ad(reason) if reason and hidden else reason))
-            ad.send(usage, text, expires=not is_last and self.audience is Audience.LISTENING)
+            ad.send(usage, text, expires=not is_last and self.cron_state is CronState.RUNNING)
 
     def _reason_of_delivery(self, usage: RunUsage, parallel: bool) -> Reason | None:
         """Why figures that are sound in themselves may not describe the job."""
         if usage.reason:
             return None
         if not usage.final:
-            return Reason.SHUTDOWN if self.audience is Audience.SHUTTING_DOWN else Reason.STOPS_EARLY
+            return Reason.SHUTDOWN if self.cron_state is CronState.SHUTTING_DOWN else Reason.STOPS_EARLY
         return Reason.ONE_NODE if parallel else None
 
 

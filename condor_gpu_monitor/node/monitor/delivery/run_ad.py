@@ -1,4 +1,4 @@
-"""One run's cron ad. It feeds the slot's policy, and the startd copies it over the job's file at times."""
+"""One run's cron ad. The slot's policy reads it, and each collector update copies it to `.update.ad`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _SHORTEST_GAP, _LONGEST_GAP = 4.5, 30.0
 _EXPIRY = 120.0
 
 
-def _facts(usage: RunUsage) -> object:
+def _discrete_values(usage: RunUsage) -> object:
     errors = [(device.xids, device.ecc_errors) for device in usage.devices]
     return usage.average is None, usage.memory, usage.reason, usage.idle_since is None, errors
 
@@ -34,7 +34,7 @@ class RunAd:
         self._sent_at = 0.0
 
     def is_due(self, usage: RunUsage, now: float, file_is_due: bool) -> bool:
-        """It keeps up with the file, which the startd's copy would otherwise set far back."""
+        """Whether to send a new ad. It keeps up with `.update.ad`, which the startd overwrites with it."""
         sent, waited = self._sent, now - self._sent_at
         if sent is None or waited > _LONGEST_GAP or (sent.average is None and usage.average is not None):
             return True
@@ -42,7 +42,8 @@ class RunAd:
             return True
         # A young run's first figures may cover a single sample.
         is_allowed = waited > min(_SHORTEST_GAP, usage.seconds / 2)
-        return is_allowed and (_facts(sent) != _facts(usage) or _average_moved(sent, usage))
+        has_changed = _discrete_values(sent) != _discrete_values(usage) or _average_moved(sent, usage)
+        return is_allowed and has_changed
 
     def send(self, usage: RunUsage, text: str, expires: bool) -> None:
         self._sent, self._sent_at = usage, clock.now()

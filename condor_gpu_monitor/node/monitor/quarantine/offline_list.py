@@ -1,35 +1,32 @@
-"""Our part of the startd's list of offline GPUs. The startd holds it in memory, with each GPU's cause."""
+"""Reads and writes the quarantine's part of a startd's list of offline GPUs, with each GPU's cause."""
 
 from __future__ import annotations
 
+import os
 import re
+import socket
 import time
 from collections.abc import Sequence
 
-from condor_gpu_monitor.common.attributes.text import literal
+from condor_gpu_monitor import courier
+from condor_gpu_monitor.common.host import proc
+from condor_gpu_monitor.node.monitor.quarantine.reconfig_check import check_reconfig
 from condor_gpu_monitor.node.snapshot import QuarantineEntry
 from condor_gpu_monitor.node.startd.config import NodeConfig, read_config
 from condor_gpu_monitor.node.startd.tools import ToolError, run_tool
 
 _ATTRIBUTE = "GPUsQuarantine"
-_IDS, _CAUSES = "GPU_MONITOR_OFFLINE", "GPU_MONITOR_OFFLINE_CAUSES"
+_IDS = "GPU_MONITOR_OFFLINE"
+_FILE_KNOB = "GPU_MONITOR_QUARANTINE_FILE"
 _SITE_LIST = "OFFLINE_MACHINE_RESOURCE_GPUs"
 _ENTRY = re.compile(r'\[ Ids = "([^"]*)"; Cause = "([^"]*)"; Detail = "([^"]*)"; Since = (\d{1,10}) \]')
-# A daemon expands macros in its knobs as root, and a process's name is a user's text.
-_NOT_PLAIN = re.compile(r"[^\w .,:()/%+@'-]", re.ASCII)
 _LONGEST_DETAIL = 200
-# At a reconfig, a startd that can't parse one of these exits, and so ends its jobs.
-_POLICY = (
-    "START|RANK|IS_?OWNER|CPU_?BUSY|SLOT_?WEIGHT|CLAIM_WORKLIFE|MAXJOBRETIREMENTTIME|MACHINEMAXVACATETIME|"
-    "(SUSPEND|CONTINUE|PREEMPT|KILL|WANT_SUSPEND|WANT_VACATE)(_VANILLA)?|WANT_HOLD(_REASON|_SUBCODE)?|"
-    "PERIODIC_CHECKPOINT|RUNBENCHMARKS|(START|EVICT)_BACKFILL|FETCHWORKDELAY|(UN)?HIBERNATE"
-)
-# Unlike `read_config`, it keeps all of a value that has several lines.
-_WHOLE_VALUE = re.compile(r"^[\w.]+ (?:=(.*?)|@=(\w+)(.*?)\n@\2)\n # at: ", re.MULTILINE | re.DOTALL)
+_RECONFIG_POLLS, _POLL_SECONDS = 10, 0.5
 
 
 def plain_detail(text: str) -> str:
-    return _NOT_PLAIN.sub("?", text)[:_LONGEST_DETAIL]
+    """Make text fit for the startd's configuration. It may hold a process's name, which a user chose."""
+    return "".join(char if char in courier.DETAIL_CHARACTERS else "?" for char in text[:_LONGEST_DETAIL])
 
 
 def ids_of(entries: Sequence[QuarantineEntry]) -> list[str]:
@@ -41,14 +38,10 @@ def in_words(entry: QuarantineEntry) -> str:
     return f"{', '.join(entry['condor_ids'])} since {since}: {entry['detail']} [{entry['cause']}]"
 
 
-def as_knob(entries: Sequence[QuarantineEntry]) -> str:
-    return literal(
-        [
-            {"Ids": ",".join(ids), "Cause": e["cause"], "Detail": e["detail"], "Since": e["since"]}
-            for e in entries
-            # `literal` cuts a string at 300 characters.
-            for ids in (e["condor_ids"][at : at + 4] for at in range(0, len(e["condor_ids"]), 4))
-        ]
+def as_request(entries: Sequence[QuarantineEntry]) -> str:
+    """The entries as `courier.set_offline` takes them."""
+    return "".join(
+        f"{','.join(e['condor_ids'])}\t{e['cause']}\t{e['since']}\t{e['detail']}\n" for e in entries
     )
 
 
@@ -68,13 +61,16 @@ def why_overridden(config: NodeConfig) -> str | None:
 
 
 class OfflineList:
-    """Each method runs HTCondor's tools, so it blocks, and may raise ToolError."""
+    """One startd's GPUs in quarantine. Each method blocks, and may raise ToolError."""
 
     def __init__(self, config: NodeConfig, startd_pid: int | None = None, seconds: float = 10.0) -> None:
         self._config, self._startd_pid, self._seconds = config, startd_pid, seconds
 
+    def startd_pid(self) -> int:
+        return self._startd_pid or int(self._ask("PID"))
+
     def read(self) -> list[QuarantineEntry]:
-        """What is in force."""
+        """The entries that the startd has loaded."""
         try:
             return from_knob(self._ask(_ATTRIBUTE))
         except ToolError as error:
@@ -82,41 +78,62 @@ class OfflineList:
                 return []
             raise
 
+    def has_runtime_config(self) -> bool:
+        """Whether the startd holds values that were set through its runtime configuration."""
+        return "\n# from <runtime>" in self._ask("-summary")
+
     def stage(self, entries: Sequence[QuarantineEntry]) -> None:
-        """For the next reconfig. With the entries that are in force, it only tries whether we may."""
-        ids, causes = " ".join(ids_of(entries)), as_knob(entries) if entries else "undefined"
-        try:
-            # Never -runset: for any but the last knob that was set, it corrupts the startd's memory.
-            self._ask("-rset", f"{_IDS} = {ids}", f"{_CAUSES} = {causes}")
-        except ToolError as error:
-            if "Attempt to" not in str(error):
-                raise
-            raise ToolError(
-                "the startd refuses changes to its offline GPUs: restart it once after `configure --with "
-                "quarantine`, and see that ALLOW_ADMINISTRATOR admits the monitor's user"
-            ) from None
+        """Write the file that the startd loads at its next reconfig."""
+        self._set(entries, reconfig=False)
 
     def write(self, entries: Sequence[QuarantineEntry]) -> None:
-        try:
-            self._check_policy()
-        except ToolError as error:
-            raise ToolError(f"no reconfig while the configuration on disk is faulty: {error}") from None
+        """Write the file, and have the startd load it."""
+        check_reconfig(self._config, self._address())
         if entries and (cause := why_overridden(self._config)):
             raise ToolError(cause)
-        self.stage(entries)
-        run_tool([self._config.tool("condor_reconfig"), "-startd", "-addr", self._address()])
+        self._set(entries, reconfig=True)
+        for _ in range(_RECONFIG_POLLS):
+            if ids_of(self.read()) == ids_of(entries):
+                return
+            time.sleep(_POLL_SECONDS)
 
-    def _check_policy(self) -> None:
-        name = self._config.local_name
-        wanted = rf"^((STARTD|{re.escape(name or 'STARTD')})\.)?(SLOT(_TYPE_)?\d+_)?({_POLICY})$"
-        as_startd = "-subsystem", "STARTD", *(("-local-name", name) if name else ())
-        dump = run_tool(
-            [self._config.tool("condor_config_val"), *as_startd, "-verbose", "-dump", "-expand", wanted]
-        )
-        values = {(line or lines).strip() for line, _, lines in _WHOLE_VALUE.findall(dump)} - {""}
-        # This sorts no ads, but it parses each key as the startd would. The space keeps a minus from a flag.
-        keys = [word for value in sorted(values) for word in ("-sort", f" {value}")]
-        run_tool([self._config.tool("condor_status"), "-ads", "/dev/null", "-json", *keys])
+    def _set(self, entries: Sequence[QuarantineEntry], reconfig: bool) -> None:
+        if not self._config.get(_FILE_KNOB):
+            raise ToolError(
+                "the quarantine's drop-in is missing or from an earlier release: run "
+                "`condor_gpu_monitor configure --with quarantine`, then condor_reconfig"
+            )
+        pid = self.startd_pid()
+        owner = proc.real_uid(pid)
+        if owner == 0 and os.geteuid() != 0:
+            self._ask_courier(f"{pid} offline{'+reconfig' * reconfig}\n{as_request(entries)}")
+            return
+        path = courier.OFFLINE_FILE if os.geteuid() == 0 else self._config.get(_FILE_KNOB)
+        try:
+            courier.set_offline(path, pid, as_request(entries), reconfig)
+        except OSError as error:
+            advice = f"; set {_FILE_KNOB} to a file that the pool's user may write" * (owner != 0)
+            raise ToolError(f"cannot write {path}: {error.strerror}{advice}") from None
+
+    def _ask_courier(self, request: str) -> None:
+        if not self._config.settings()[0].courier:
+            raise ToolError(
+                f"the quarantine needs the courier, which {self._config.place('GPU_MONITOR_COURIER')} "
+                "declines: remove GPU_MONITOR_COURIER there, then run condor_reconfig"
+            )
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            connection.settimeout(self._seconds)
+            try:
+                connection.connect(self._config.courier_socket)
+                connection.send(request.encode())
+                outcome = int(connection.recv(64).split()[1])
+            except (OSError, IndexError):
+                raise ToolError(
+                    "the quarantine needs the courier, which does not answer: run "
+                    "`condor_gpu_monitor configure`, then condor_reconfig"
+                ) from None
+        if outcome:
+            raise ToolError(f"the courier cannot write {courier.OFFLINE_FILE}: {os.strerror(outcome)}")
 
     def _address(self) -> str:
         return self._config.startd_address(self._startd_pid)

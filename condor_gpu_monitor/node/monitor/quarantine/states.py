@@ -1,4 +1,4 @@
-"""Where a GPU stands with the quarantine, and what moves it. It does no I/O and reads no clock."""
+"""The state machine that takes one GPU into quarantine and out of it. It does no I/O and reads no clock."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from condor_gpu_monitor.common.model import HUNG, LOST
 
 STALE_CONTEXT = "stale-context"
 # The seconds for which a cause must last. A stalled driver looks hung, and an ending process looks stale.
-_PATIENCE = {LOST: 5.0, HUNG: 15.0, STALE_CONTEXT: 30.0}
+_GRACE_SECONDS = {LOST: 5.0, HUNG: 15.0, STALE_CONTEXT: 30.0}
 _FIRST_PROBATION, _LONGEST_PROBATION = 20.0, 3600.0
-_FORGIVEN_AFTER = 3600.0
+_PROBATION_RESET_AFTER = 3600.0
 
 
-class Standing(Enum):
+class Status(Enum):
     IN_SERVICE = auto()
     SUSPECT = auto()  # sick, but not yet for long enough
     OUT = auto()
@@ -22,54 +22,62 @@ class Standing(Enum):
 
 
 class Cause(NamedTuple):
+    """Why a GPU is sick: a code such as `lost`, and a sentence for people."""
+
     code: str
     detail: str
 
 
-class Sign(Enum):
+class Verdict(Enum):
+    """What the readings say of a GPU for which they show no Cause."""
+
     HEALTHY = auto()
     UNKNOWN = auto()  # as in a pause, or after a fault of ours
 
 
-class Case(NamedTuple):
-    standing: Standing = Standing.IN_SERVICE
+class GpuState(NamedTuple):
+    status: Status = Status.IN_SERVICE
     cause: Cause | None = None
-    seconds: float = 0.0  # for which the signs have borne out this standing
-    probation: float = 0.0  # it doubles each time that the GPU goes out, until it is forgiven
+    seconds: float = 0.0  # for which the readings have confirmed this status
+    probation: float = 0.0  # seconds; it doubles each time that the GPU goes out, until it is reset
 
     @property
     def is_out(self) -> bool:
-        return self.standing in (Standing.OUT, Standing.ON_PROBATION)
+        return self.status in (Status.OUT, Status.ON_PROBATION)
 
 
-def taken_out(case: Case, cause: Cause) -> Case:
-    return Case(Standing.OUT, cause, 0.0, min(max(2 * case.probation, _FIRST_PROBATION), _LONGEST_PROBATION))
+def taken_out(gpu: GpuState, cause: Cause) -> GpuState:
+    return GpuState(Status.OUT, cause, 0.0, min(max(2 * gpu.probation, _FIRST_PROBATION), _LONGEST_PROBATION))
 
 
-def case_after(case: Case, sign: Cause | Sign, elapsed: float) -> Case:
-    """`elapsed` is the time since the last sign. What isn't known neither takes a GPU out nor returns it."""
-    if isinstance(sign, Cause):
-        return _when_sick(case, sign, elapsed)
-    return _when_healthy(case, elapsed) if sign is Sign.HEALTHY else case
+def next_state(gpu: GpuState, verdict: Cause | Verdict, elapsed: float) -> GpuState:
+    """The next state, `elapsed` seconds after the last verdict. An unknown verdict changes nothing."""
+    if isinstance(verdict, Cause):
+        return _when_sick(gpu, verdict, elapsed)
+    return _when_healthy(gpu, elapsed) if verdict is Verdict.HEALTHY else gpu
 
 
-def _when_sick(case: Case, cause: Cause, elapsed: float) -> Case:
-    is_same = case.cause is not None and case.cause.code == cause.code
-    if case.is_out:
+def _when_sick(gpu: GpuState, cause: Cause, elapsed: float) -> GpuState:
+    is_same = gpu.cause is not None and gpu.cause.code == cause.code
+    if gpu.is_out:
         # Each new wording would cost a reconfig.
-        return Case(Standing.OUT, case.cause if is_same else cause, 0.0, case.probation)
-    seconds = case.seconds + elapsed if is_same else 0.0
-    if seconds >= _PATIENCE.get(cause.code, 0.0):
-        return taken_out(case, cause)
-    return Case(Standing.SUSPECT, cause, seconds, case.probation)
+        return GpuState(Status.OUT, gpu.cause if is_same else cause, 0.0, gpu.probation)
+    seconds = gpu.seconds + elapsed if is_same else 0.0
+    if seconds >= _GRACE_SECONDS.get(cause.code, 0.0):
+        return taken_out(gpu, cause)
+    return GpuState(Status.SUSPECT, cause, seconds, gpu.probation)
 
 
-def _when_healthy(case: Case, elapsed: float) -> Case:
-    seconds = case.seconds + elapsed
-    if case.standing is Standing.OUT:
-        return case._replace(standing=Standing.ON_PROBATION)
-    if case.standing is Standing.ON_PROBATION and seconds < case.probation:
-        return case._replace(seconds=seconds)
-    if case.standing is Standing.IN_SERVICE:
-        return case._replace(seconds=seconds) if case.probation and seconds < _FORGIVEN_AFTER else Case()
-    return Case(probation=case.probation)
+def _when_healthy(gpu: GpuState, elapsed: float) -> GpuState:
+    seconds = gpu.seconds + elapsed
+    if gpu.status is Status.OUT:
+        return gpu._replace(status=Status.ON_PROBATION)
+    if gpu.status is Status.ON_PROBATION and seconds < gpu.probation:
+        return gpu._replace(seconds=seconds)
+    if gpu.status is Status.IN_SERVICE:
+        return (
+            gpu._replace(seconds=seconds)
+            if gpu.probation and seconds < _PROBATION_RESET_AFTER
+            else GpuState()
+        )
+    return GpuState(probation=gpu.probation)

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from condor_gpu_monitor.common.attributes.timeline_reading import decode
-from condor_gpu_monitor.node.monitor.delivery.carriers import Carrier
+from condor_gpu_monitor.common.host import proc
 from condor_gpu_monitor.node.monitor.delivery.states import StartdEvent
+from condor_gpu_monitor.node.monitor.delivery.update_ad_writers import UpdateAdWriter
 from tests.node.monitor.node import WATTS, Node
 from tests.support.fake_loop import FakeLoop
 from tests.support.known import tolerance
@@ -53,15 +54,11 @@ def test_the_slot_shows_no_reason_but_its_copy_in_the_jobs_file_does(node):
     assert (node.slot_ad()["GPUsReasonUsage"], job.figures()["GPUsReasonUsage"]) == (None, "stops-early")
 
 
-@pytest.mark.parametrize(
-    ("policy", "reason"), [("", "stops-early"), ("MY.GPUsReasonUsage =?= undefined", None)]
-)
-def test_with_no_courier_the_slot_has_the_plain_reason_unless_an_old_policy_reads_it(node, policy, reason):
-    node.config.knobs["GPU_IDLE_FIGURES_ARE_SURE"] = policy
-    node.publisher._carrier = Carrier(node.loop.log)
+def test_with_no_courier_the_slot_has_the_plain_reason(node):
+    node.publisher._writer = UpdateAdWriter(node.loop.log)
     job = node.start_job()
     node.advance(10)
-    assert not job.file.exists() and node.slot_ad()["GPUsReasonUsage"] == reason
+    assert not job.file.exists() and node.slot_ad()["GPUsReasonUsage"] == "stops-early"
     node.collector_update(job)
     figures = node.end(job)
     assert (figures["GPUsMemoryUsage"], figures["GPUsReasonUsage"]) == (1000, "stops-early")
@@ -73,6 +70,27 @@ def test_a_missing_file_is_made_only_once_the_job_has_ended(node):
     node.start_process(job, 0.5, 1000)
     node.advance(10)
     assert not job.file.exists()
+    figures = node.end(job)
+    assert (figures["GPUsMemoryUsage"], figures["GPUsReasonUsage"]) == (1000, None)
+
+
+@pytest.mark.parametrize(
+    ("command", "is_left_alone"),
+    [("tar czf out/x .", True), ("zip -r x .", True), ("/bin/tar -xzf in.tgz", False), ("gzip x", False)],
+)
+def test_a_job_that_archives_gets_no_append_until_it_exits(node, monkeypatch, command, is_left_alone):
+    job = node.start_starter()
+    node.advance(0.6)
+    node.start_process(job, 0.5, 1000)
+    node.advance(3)
+    before, name = job.file.read_text(), command.split()[0].rpartition("/")[2]
+    files = {"comm": f"{name}\n", "cmdline": command.replace(" ", "\0") + "\0"}
+    files = {f"/proc/{job.pid}/{file}": text.encode() for file, text in files.items()}
+    monkeypatch.setattr(proc, "read", files.get)
+    node.advance(10)
+    files.clear()
+    node.advance(30)
+    assert (job.file.read_text() == before) == is_left_alone
     figures = node.end(job)
     assert (figures["GPUsMemoryUsage"], figures["GPUsReasonUsage"]) == (1000, None)
 
@@ -132,11 +150,11 @@ def test_whatever_happens_the_job_gets_right_figures_or_a_reason(schedule):
             node.memory = 1024 * gibibytes
             if not node.jobs:
                 node.start_monitor(state)
-            vars(node.carrier).pop("append", None)
+            vars(node.writer).pop("append", None)
             if mishap == "dead":
                 state = node.kill_monitor()
             elif mishap == "file closed":
-                node.carrier.append = lambda *_: None
+                node.writer.append = lambda *_: None
             elif mishap.startswith("clock"):
                 loop.step_wall_clock(-20 if mishap == "clock back" else 3600)
             node.advance(seconds, stalled=mishap == "stall")

@@ -1,11 +1,13 @@
 """The monitor's side of the courier's socket, against a socket that the test answers."""
 
 import socket
+from types import SimpleNamespace
 
 import pytest
 
-from condor_gpu_monitor.node.monitor.delivery.carriers import CourierLink
+from condor_gpu_monitor.common.model import ProcessId
 from condor_gpu_monitor.node.monitor.delivery.job_file import JobFile
+from condor_gpu_monitor.node.monitor.delivery.update_ad_writers import CourierWriter
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def greet(listener):
 
 
 def test_a_missing_courier_is_a_problem_until_it_answers(loop, listener):
-    link = CourierLink(loop, loop.log, "socket")
+    link = CourierWriter(loop, loop.log, "socket")
     loop.advance(1)
     assert not loop.log.problems
     link.append(7, "A = 1\n", create=False)
@@ -46,7 +48,8 @@ def test_a_missing_courier_is_a_problem_until_it_answers(loop, listener):
 def test_figures_that_a_silent_courier_lost_are_sent_again(loop, listener):
     listener.bind("socket")
     listener.listen()
-    file = JobFile(loop, CourierLink(loop, loop.log, "socket"), 7, lambda: False)
+    starter = SimpleNamespace(process=ProcessId(7, 0), run=None, may_be_running=lambda: True)
+    file = JobFile(loop, CourierWriter(loop, loop.log, "socket"), starter, nested=False)
     with greet(listener) as courier:
         file.write("A = 1\n")
         courier.send(b"7 0")
@@ -61,7 +64,7 @@ def test_figures_that_a_silent_courier_lost_are_sent_again(loop, listener):
 def test_a_hung_courier_never_makes_the_monitor_wait(loop, listener):
     listener.bind("socket")
     listener.listen()
-    link = CourierLink(loop, loop.log, "socket")
+    link = CourierWriter(loop, loop.log, "socket")
     with greet(listener):
         for _ in range(1000):
             link.append(7, "A = 1\n" * 2000, create=False)

@@ -1,4 +1,4 @@
-"""Who appends to a job's `.update.ad`: the monitor itself, the courier, or no one."""
+"""The writers of jobs' `.update.ad` files: one that appends itself, and one that asks the courier."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ _ABSENCE_ALLOWED = 2.0
 _PASSING = errno.ENOENT, errno.EACCES, errno.ESRCH
 
 
-class Carrier:
-    """This one carries nothing. Starters are named by their pids."""
+class UpdateAdWriter:
+    """The base class, which writes nothing, as on a node without the courier. A pid names each starter."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
@@ -33,11 +33,11 @@ class Carrier:
 
     @property
     def is_ready(self) -> bool:
-        """Whether it is there, and has answered all that it was asked."""
+        """Whether the writer is available, and has answered every request."""
         return False
 
     def append(self, starter: int, text: str, create: bool) -> None:
-        """It never waits. `create` allows making the file."""
+        """Append `text` without waiting for the outcome. `create` allows making the file."""
 
     def reaches(self, starter: int) -> bool:
         """Whether the last append that was answered got through."""
@@ -48,7 +48,7 @@ class Carrier:
         self._logged.discard(starter)
 
     def close(self) -> None:
-        """The monitor is ending."""
+        """Called when the monitor ends."""
 
     def _note(self, starter: int, outcome: int, cause: str) -> None:
         # One refusal may only mean that the folder was changing hands.
@@ -59,7 +59,9 @@ class Carrier:
         self._outcomes[starter] = outcome
 
 
-class OwnHands(Carrier):
+class DirectWriter(UpdateAdWriter):
+    """Appends as the monitor's own user."""
+
     def __init__(self, log: Log, config: NodeConfig) -> None:
         super().__init__(log)
         self._folders, self._nested = config.execute_dirs, config.nested_scratch
@@ -77,8 +79,8 @@ class OwnHands(Carrier):
             self._note(starter, 0, "")
 
 
-class CourierLink(Carrier):
-    """While the courier is missing or silent, that is the log's problem "courier"."""
+class CourierWriter(UpdateAdWriter):
+    """Appends through the courier. While that is missing or silent, the log has the problem "courier"."""
 
     def __init__(self, loop: Loop, log: Log, path: str) -> None:
         super().__init__(log)
@@ -96,7 +98,7 @@ class CourierLink(Carrier):
     def append(self, starter: int, text: str, create: bool) -> None:
         self._outcomes.setdefault(starter, errno.ENOENT)
         if self._socket is None:
-            # This may be a job's last word, so it doesn't wait for the next try.
+            # These may be a job's last figures, so they don't wait for the next try.
             self._connect()
         self._send(f"{starter} {clock.now() + _CREATE_WITHIN if create else 0}\n{text}")
 
@@ -165,12 +167,12 @@ class CourierLink(Carrier):
         self._loop.at("courier", now + self._backoff.failed(), self._connect)
 
     def close(self) -> None:
-        """A last call, which continues a courier that was stopped, so that the master can end it."""
+        """Connect once more, which continues a courier that was stopped, so that the master can end it."""
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as connection:
             connection.connect_ex(self._path)
 
 
-def carrier_for(route: Route, loop: Loop, log: Log, config: NodeConfig) -> Carrier:
+def writer_for(route: Route, loop: Loop, log: Log, config: NodeConfig) -> UpdateAdWriter:
     if route is Route.COURIER:
-        return CourierLink(loop, log, config.courier_socket)
-    return OwnHands(log, config) if route is Route.DIRECT else Carrier(log)
+        return CourierWriter(loop, log, config.courier_socket)
+    return DirectWriter(log, config) if route is Route.DIRECT else UpdateAdWriter(log)

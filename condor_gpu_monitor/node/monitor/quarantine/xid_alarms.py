@@ -1,4 +1,4 @@
-"""The Xids that still await a reset. Each comes only once, and the saved state ends with its startd."""
+"""Keeps the Xids that await a GPU reset across restarts of the startd: the driver reports each only once."""
 
 from __future__ import annotations
 
@@ -20,10 +20,12 @@ from condor_gpu_monitor.node.sampling.device_state import DeviceState
 
 class _Alarm(NamedTuple):
     xids: list[int]
-    signs: dict[str, float]  # the board's figures by which a reset shows
+    signs: dict[str, float]  # the board's counters, in which a later reset shows
 
 
-class Alarms:
+class XidAlarms:
+    """Each board's Xids that await a reset, saved in the monitor's folder."""
+
     def __init__(self, lane: Lane, log: Log, folder: str) -> None:
         self._lane, self._path = lane, os.path.join(folder, XID_ALARMS)
         self._inherited: dict[str, _Alarm] = {}  # by board, until that has been read
@@ -35,8 +37,8 @@ class Alarms:
             log.note(XID_ALARMS, "it can't be read, so the Xids from before this startd are forgotten")
         self._saved = {name: alarm.xids for name, alarm in self._inherited.items()}
 
-    def follow(self, states: Mapping[str, DeviceState]) -> None:
-        """Hand each board its earlier Xids, and save those that it has now."""
+    def update(self, states: Mapping[str, DeviceState]) -> None:
+        """Restore each board's saved Xids unless it was reset, and save those that it has now."""
         for name in self._inherited.keys() & states.keys():
             board = states[name]
             if board.health == OK and board.updated is not None:
@@ -50,11 +52,11 @@ class Alarms:
             self._saved, content = xids, json.dumps({"boot": boot_id(), "boards": alarms}).encode()
             self._lane.submit(XID_ALARMS, partial(replace_file, self._path, content))
 
-    def forgive(self, board: DeviceState) -> None:
+    def clear(self, board: DeviceState) -> None:
         self._inherited.pop(board.device.id, None)
         board.hardware.forgive()
 
-    def forgive_all(self, states: Mapping[str, DeviceState]) -> None:
+    def clear_all(self, states: Mapping[str, DeviceState]) -> None:
         self._inherited.clear()
         for state in states.values():
             state.hardware.forgive()

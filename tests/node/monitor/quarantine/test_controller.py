@@ -1,13 +1,15 @@
 """From the worker's reports to the startd's list, on a moved clock. Real startds are in tests/scenarios."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
 
+from condor_gpu_monitor.common.host.system import boot_id
 from condor_gpu_monitor.common.model import FAILING, HUNG, LOST, NO_DRIVER, PAUSED, Device, ProcessId, Reading
-from condor_gpu_monitor.node.monitor.quarantine import clearing, warden
+from condor_gpu_monitor.node.monitor.quarantine import clearing, controller
 from condor_gpu_monitor.node.monitor.quarantine.offline_list import ids_of
-from condor_gpu_monitor.node.monitor.quarantine.signs import STALE_KNOB
+from condor_gpu_monitor.node.monitor.quarantine.verdicts import STALE_KNOB
 from condor_gpu_monitor.node.sampling.inventory import Inventory
 from condor_gpu_monitor.node.sampling.messages import Fault, Report
 from condor_gpu_monitor.node.startd.config import NodeConfig
@@ -32,12 +34,15 @@ class Node:
         self.config = NodeConfig({"GPU_MONITOR_STATE_DIR": str(folder), STALE_KNOB: "50"})
         self.faults, self.stale, self.joules = {}, {}, 1e6
         self.reconfigs, self.refusal, self.is_deaf = 0, None, False
-        for module in warden, clearing:
+        for module in controller, clearing:
             monkeypatch.setattr(module, "OfflineList", lambda *_: self)
         self.restart_startd()
 
     def read(self):
         return self.entries
+
+    def startd_pid(self):
+        return os.getpid()
 
     def stage(self, entries):
         if self.refusal:
@@ -46,7 +51,7 @@ class Node:
     def write(self, entries):
         self.stage(entries)
         self.entries, self.reconfigs = self.entries if self.is_deaf else entries, self.reconfigs + 1
-        self.warden.reconfigured()
+        self.controller.reconfigured()
 
     @property
     def out(self):
@@ -59,7 +64,9 @@ class Node:
     def restart_monitor(self):
         self.loop.cancel("quarantine")
         startd = SimpleNamespace(config=self.config, process=ProcessId(1, 0), gpu_ids=[WHOLE, *SLICES])
-        self.warden = warden.Warden(self.loop, self.loop.log, startd, self.inventory, str(self.folder))
+        self.controller = controller.QuarantineController(
+            self.loop, self.loop.log, startd, self.inventory, str(self.folder)
+        )
 
     def poll(self, xids=()):
         report = Report()
@@ -76,7 +83,7 @@ class Node:
     def run(self, seconds, poll=None):
         for _ in range(seconds // ROUND):
             (poll or self.poll)()
-            self.warden.round_ended(self.stale)
+            self.controller.round_ended(self.stale)
             self.loop.advance(ROUND)
 
 
@@ -91,7 +98,7 @@ def node(loop, tmp_path, monkeypatch):
 def test_all_slices_of_a_sick_board_go_and_return_at_one_reconfig_each_way(node, health):
     node.faults = {"nvidia:1": Fault(health, "it is sick")}
     node.run(24)
-    assert node.out == SLICES and [entry["cause"] for entry in node.warden.entries] == [health]
+    assert node.out == SLICES and [entry["cause"] for entry in node.controller.entries] == [health]
     node.run(800)
     node.faults = {}
     node.run(48)
@@ -111,7 +118,7 @@ def test_a_pause_or_a_fault_of_ours_moves_nothing_either_way(node, health):
 def test_time_for_which_the_monitor_stood_still_is_no_evidence(node):
     node.faults = {"nvidia:0": Fault(HUNG, "stuck")}
     node.poll()
-    node.warden.round_ended({})
+    node.controller.round_ended({})
     node.loop.stall(300)
     node.loop.advance(1)
     node.faults = {}
@@ -132,7 +139,7 @@ def test_a_new_monitor_takes_over_with_no_reconfig(node):
     entries = node.entries
     node.restart_monitor()
     node.run(800)
-    assert (node.warden.entries, node.reconfigs) == (entries, 1)
+    assert (node.controller.entries, node.reconfigs) == (entries, 1)
 
 
 def test_an_xid_outlasts_the_startd_until_a_reset(node):
@@ -168,6 +175,16 @@ def test_a_saved_xid_is_forgotten(node, meanwhile):
     assert node.out == []
 
 
+@pytest.mark.parametrize(("joules", "out"), [(2e6, SLICES), (100, [])])
+def test_the_xids_that_25f1000_saved_hold_until_a_reset(node, joules, out):
+    boards = '{"GPU-bbbbbbbb": [[119], {"energy": 1000000.0}]}'
+    (node.folder / "xid-alarms.json").write_text(f'{{"boot": "{boot_id()}", "boards": {boards}}}')
+    node.joules = joules
+    node.restart_startd()
+    node.run(16)
+    assert node.out == out
+
+
 @pytest.mark.parametrize("names", [[], [name.lower() for name in SLICES]])
 @pytest.mark.parametrize("monitor_was_dead", [False, True])
 def test_an_admins_word_ends_an_xid_but_not_a_loss(node, names, monitor_was_dead):
@@ -201,7 +218,7 @@ def test_stale_contexts_take_out_only_their_own_device_once_they_hold_enough(nod
 
 def test_a_refusal_is_told_before_a_gpu_is_sick_and_is_soon_tried_again_once_one_is(node):
     node.refusal = "restart it"
-    node.warden.reconfigured()
+    node.controller.reconfigured()
     node.run(3200)
     assert node.loop.log.problems["quarantine"] == "restart it"
     node.poll(xids=(119,))

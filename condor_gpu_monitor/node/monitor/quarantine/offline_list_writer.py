@@ -18,8 +18,8 @@ _SHORTEST_WAIT, _URGENT_RETRY, _LONGEST_WAIT = 5.0, 20.0, 600.0
 Entries = list[QuarantineEntry]
 
 
-class Messenger:
-    """`on_first_answer` gets what an earlier monitor left in force."""
+class OfflineListWriter:
+    """Writes the list on a worker thread. `on_first_answer` gets what an earlier monitor left in force."""
 
     def __init__(
         self, lane: Lane, log: Log, offline: OfflineList, on_first_answer: Callable[[Entries], None]
@@ -29,33 +29,33 @@ class Messenger:
         self._lane = lane
         self._backoff = Backoff(_SHORTEST_WAIT, _LONGEST_WAIT)
         self._is_busy = self._has_failed = False
-        self._is_unsure = True
+        self._is_stale = True
         self._answered_at = self._changed_at = float("-inf")
 
-    def doubt(self) -> None:
-        """Someone else may have changed the list."""
-        self._is_unsure = True
+    def mark_stale(self) -> None:
+        """Read the list again soon, since someone else may have changed it."""
+        self._is_stale = True
 
-    def bring(self, wanted: Entries) -> None:
-        """Call it again and again. It does what is due, and never waits."""
+    def sync(self, wanted: Entries) -> None:
+        """Start a read or a write if one is due. It never waits, so call it at each review."""
         now, in_force = clock.now(), self.in_force
         is_urgent = in_force is None or ids_of(wanted) != ids_of(in_force)
         if in_force is not None and not is_urgent and now - self._changed_at < _LONGEST_WAIT:
             wanted = in_force  # A new cause alone is worth few reconfigs.
-        if self._is_busy or not (is_urgent or self._is_unsure or wanted != in_force):
+        if self._is_busy or not (is_urgent or self._is_stale or wanted != in_force):
             return
         # An attempt that failed made no reconfig, so it disturbed no one.
         wait = (
             min(self._backoff.wait, _URGENT_RETRY) if is_urgent and self._has_failed else self._backoff.wait
         )
         if now - self._answered_at >= wait:
-            self._is_busy, self._is_unsure = True, False
-            work = self._offline.read if in_force is None else partial(self._make_so, wanted)
+            self._is_busy, self._is_stale = True, False
+            work = self._offline.read if in_force is None else partial(self._apply, wanted)
             self._lane.submit(PROBLEM, work, partial(self._take, wanted))
 
-    def _make_so(self, wanted: Entries) -> Entries:
+    def _apply(self, wanted: Entries) -> Entries:
         if self._offline.read() == wanted:
-            # So that an admin hears of a refusal before a GPU falls sick.
+            # The next reconfig must find these in the file, and a fault shows before a GPU is sick.
             self._offline.stage(wanted)
             return wanted
         self._offline.write(wanted)
@@ -64,7 +64,7 @@ class Messenger:
     def _take(self, wanted: Entries, answer: Entries | None) -> None:
         before = self.in_force
         self._is_busy, self._has_failed, self._answered_at = False, answer is None, clock.now()
-        self._is_unsure |= answer != wanted or before is None
+        self._is_stale |= answer != wanted or before is None
         if answer is None or (answer != wanted and before is not None):
             self._backoff.failed()
         else:
