@@ -134,7 +134,7 @@ def test_from_its_installation_to_its_removal_with_slices_and_shares():
         wait_for(lambda: "(false" in pool.snapshot()["problems"].get("quarantine", ""), pool._logs)
         pool.write(extra, "UPDATE_INTERVAL = 5 minutes\n")
         wait_for(lambda: "UPDATE_INTERVAL" in pool.snapshot()["problems"].get("quarantine", ""), pool._logs)
-        assert offline(pool) == set()
+        assert offline(pool) == set() and "quarantine-blocked" in faults(pool)
         pool.write(extra, "START @=end\n true &&\n true\n@end\n")
         await_offline(pool, [*slices, hung])
         [whole] = [ad for ad in pool.slots(direct=True) if ad.get("PartitionableSlot")]
@@ -208,7 +208,7 @@ def test_an_upgrade_closes_runtime_configuration_and_keeps_the_gpus_out(kind):
         pool.upgrade()
         pool.run(OURS, "configure")
         pool.run("condor_reconfig")
-        wait_for(lambda: faults(pool).keys() == {"quarantined"}, lambda: faults(pool), every=2)
+        wait_for(lambda: faults(pool).keys() == {"quarantined", "gpu-unfit"}, lambda: faults(pool), every=2)
         assert_runtime_configuration_is_closed(pool)
         assert pool.run(OURS, "quarantine", "list").stdout == entries
 

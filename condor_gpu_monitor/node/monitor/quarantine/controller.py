@@ -20,7 +20,7 @@ from condor_gpu_monitor.node.monitor.quarantine.states import (
 from condor_gpu_monitor.node.monitor.quarantine.xid_alarms import XidAlarms
 from condor_gpu_monitor.node.monitor.tracking.startd import Startd
 from condor_gpu_monitor.node.runtime.log import Log
-from condor_gpu_monitor.node.runtime.loop import Lane, Loop
+from condor_gpu_monitor.node.runtime.loop import Loop, WorkerThread
 from condor_gpu_monitor.node.sampling.inventory import Inventory
 from condor_gpu_monitor.node.snapshot import StaleContext
 
@@ -34,16 +34,16 @@ class QuarantineController:
 
     def __init__(self, loop: Loop, log: Log, startd: Startd, inventory: Inventory, folder: str) -> None:
         self._loop, self._startd, self._inventory = loop, startd, inventory
-        self._folder, self._lane = folder, Lane(loop, log)
+        self._folder, self._thread = folder, WorkerThread(loop, log)
         offline = OfflineList(startd.config, startd.process.pid)
-        self._writer = OfflineListWriter(self._lane, log, offline, self._adopt)
+        self._writer = OfflineListWriter(self._thread, log, offline, self._adopt)
         self._gpus: dict[str, GpuState] = {}  # by HTCondor's id
         self._out_since: dict[str, int] = {}
         self._stale: Mapping[str, Sequence[StaleContext]] = {}
         self._reviewed_at = clock.now()
         self._stale_limit, complaint = verdicts.stale_limit(startd.config.knobs)
         log.problem(verdicts.STALE_KNOB, complaint)
-        self._alarms = XidAlarms(self._lane, log, folder)
+        self._alarms = XidAlarms(self._thread, log, folder)
         self._writer.sync([])
 
     @property
@@ -95,6 +95,7 @@ class QuarantineController:
                 self._alarms.clear_all(self._inventory.states)
             self._gpus.pop(name, None)
             if state := self._inventory.resolve(name):
+                self._alarms.clear(state)
                 self._alarms.clear(self._inventory.board_of(state))
 
     def _judge(self, name: str, now: float) -> Cause | Verdict:

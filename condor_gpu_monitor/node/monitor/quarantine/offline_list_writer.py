@@ -9,7 +9,7 @@ from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.node.monitor.quarantine.offline_list import OfflineList, ids_of, in_words
 from condor_gpu_monitor.node.runtime.backoff import Backoff
 from condor_gpu_monitor.node.runtime.log import Log
-from condor_gpu_monitor.node.runtime.loop import Lane
+from condor_gpu_monitor.node.runtime.loop import WorkerThread
 from condor_gpu_monitor.node.snapshot import QuarantineEntry
 
 PROBLEM = "quarantine"
@@ -22,11 +22,11 @@ class OfflineListWriter:
     """Writes the list on a worker thread. `on_first_answer` gets what an earlier monitor left in force."""
 
     def __init__(
-        self, lane: Lane, log: Log, offline: OfflineList, on_first_answer: Callable[[Entries], None]
+        self, thread: WorkerThread, log: Log, offline: OfflineList, on_first_answer: Callable[[Entries], None]
     ) -> None:
         self.in_force: Entries | None = None  # None until the startd has answered
         self._log, self._offline, self._on_first_answer = log, offline, on_first_answer
-        self._lane = lane
+        self._thread = thread
         self._backoff = Backoff(_SHORTEST_WAIT, _LONGEST_WAIT)
         self._is_busy = self._has_failed = False
         self._is_stale = True
@@ -51,7 +51,7 @@ class OfflineListWriter:
         if now - self._answered_at >= wait:
             self._is_busy, self._is_stale = True, False
             work = self._offline.read if in_force is None else partial(self._apply, wanted)
-            self._lane.submit(PROBLEM, work, partial(self._take, wanted))
+            self._thread.submit(PROBLEM, work, partial(self._take, wanted))
 
     def _apply(self, wanted: Entries) -> Entries:
         if self._offline.read() == wanted:

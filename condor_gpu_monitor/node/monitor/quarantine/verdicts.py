@@ -40,6 +40,8 @@ def judge_board(board: DeviceState, now: float) -> Cause | Verdict:
 
 def judge_device(state: DeviceState, stale: Sequence[StaleContext], limit: float | None) -> Cause | Verdict:
     """Judge a GPU or slice of a healthy board. Stale contexts may hold the part `limit` of its memory."""
+    if unfit := state.hardware.unfit:
+        return Cause(unfit.code, unfit.cause)
     held, total = sum(context["memory"] or 0 for context in stale), state.device.memory_total
     if limit and total and held >= limit * total:
         largest = max(stale, key=lambda context: context["memory"] or 0)
@@ -57,4 +59,6 @@ def judge_unmatched(condor_id: str, inventory: Inventory) -> Cause | Verdict:
     health = inventory.why_unresolved()
     if has_uuid and health in (LOST, HUNG):
         return Cause(health, f"no GPU answers to this id, and one is {health}")
+    if has_uuid and (unfit := inventory.unfit_unnamed()):
+        return Cause(unfit.code, unfit.cause)
     return Verdict.UNKNOWN

@@ -14,7 +14,7 @@ from condor_gpu_monitor.common.model import OK, Reading
 from condor_gpu_monitor.node.fitness import was_reset
 from condor_gpu_monitor.node.monitor.state.folder import XID_ALARMS
 from condor_gpu_monitor.node.runtime.log import Log
-from condor_gpu_monitor.node.runtime.loop import Lane
+from condor_gpu_monitor.node.runtime.loop import WorkerThread
 from condor_gpu_monitor.node.sampling.device_state import DeviceState
 
 
@@ -26,8 +26,8 @@ class _Alarm(NamedTuple):
 class XidAlarms:
     """Each board's Xids that await a reset, saved in the monitor's folder."""
 
-    def __init__(self, lane: Lane, log: Log, folder: str) -> None:
-        self._lane, self._path = lane, os.path.join(folder, XID_ALARMS)
+    def __init__(self, thread: WorkerThread, log: Log, folder: str) -> None:
+        self._thread, self._path = thread, os.path.join(folder, XID_ALARMS)
         self._inherited: dict[str, _Alarm] = {}  # by board, until that has been read
         try:
             self._inherited = _load(self._path)
@@ -50,11 +50,11 @@ class XidAlarms:
         xids = {name: alarm.xids for name, alarm in alarms.items()}
         if xids != self._saved:
             self._saved, content = xids, json.dumps({"boot": boot_id(), "boards": alarms}).encode()
-            self._lane.submit(XID_ALARMS, partial(replace_file, self._path, content))
+            self._thread.submit(XID_ALARMS, partial(replace_file, self._path, content))
 
-    def clear(self, board: DeviceState) -> None:
-        self._inherited.pop(board.device.id, None)
-        board.hardware.forgive()
+    def clear(self, state: DeviceState) -> None:
+        self._inherited.pop(state.device.id, None)
+        state.hardware.forgive()
 
     def clear_all(self, states: Mapping[str, DeviceState]) -> None:
         self._inherited.clear()

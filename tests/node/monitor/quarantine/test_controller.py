@@ -161,6 +161,17 @@ def test_an_xid_outlasts_the_startd_until_a_reset(node):
     assert node.out == []
 
 
+def test_an_xid_of_one_slice_takes_out_that_slice_until_it_is_cleared(node):
+    node.inventory.states[SLICES[0]].hardware.add(Reading(SLICES[0], node.loop.now, xids=(119,)))
+    node.run(16)
+    node.restart_startd()
+    node.run(24)
+    assert node.out == SLICES[:1]
+    clearing.clear(node.config, SLICES[:1])
+    node.run(24)
+    assert node.out == []
+
+
 @pytest.mark.parametrize("meanwhile", ["a reset", "a reboot", "damage"])
 def test_a_saved_xid_is_forgotten(node, meanwhile):
     node.poll(xids=(119,))
