@@ -137,7 +137,7 @@ class TestAsRoot:
         rig.courier.terminate()
         if call := rig.try_to_connect():
             call.close()
-        assert rig.courier.wait(20) == -signal.SIGTERM
+        assert rig.courier.wait(20) == 0
 
     def test_it_becomes_its_upgrade_when_a_new_monitor_calls(self, rig):
         Path(rig.program).write_text("raise SystemExit(42)")
