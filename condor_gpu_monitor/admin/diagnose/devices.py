@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from condor_gpu_monitor.admin.diagnose.finding import Finding, fail, note, ok
 from condor_gpu_monitor.common.host.system import DRIVER_LOG, IS_WINDOWS
 from condor_gpu_monitor.common.model import HUNG, LOST, NO_DRIVER, OK, STARTING
-from condor_gpu_monitor.node.fitness import symptoms
+from condor_gpu_monitor.node.fitness import describe_quirks, symptoms
 from condor_gpu_monitor.node.sampling.device_state import DeviceState
 from condor_gpu_monitor.node.sampling.inventory import Inventory
 from condor_gpu_monitor.node.sampling.messages import ABSENT
@@ -90,8 +90,10 @@ def _check_figures(state: DeviceState, label: str) -> Iterator[Finding]:
         yield note("device", f"{label}: {metrics['ecc_uncorrected']:.0f} uncorrected ECC errors", _RESET)
     if unfit := state.hardware.unfit:
         yield fail("device", "gpu-unfit", f"{label} should get no new job: {unfit.cause}", unfit.remedy)
-    for symptom, remedy in symptoms(metrics, device.max_memory_temperature, state.quirks):
+    for symptom, remedy in symptoms(metrics, device.max_memory_temperature):
         yield note("device", f"{label}: {symptom}", remedy)
+    for quirk, handling in describe_quirks(state.quirks).values():
+        yield note("device", f"{label}: {quirk}; {handling}")
     if device.partitioned:
         return
     dcgm = _DCGM if device.vendor == "nvidia" else None

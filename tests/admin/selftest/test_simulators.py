@@ -31,6 +31,7 @@ SOUND = {
     "stuck": case({**T4, "stuck_since": 1}),
     "ring-clock-lags": case(driver={"step": -1.9}),
     "module-counter": case({**H100, "module_watts": 110}),
+    "all-three": case({**H100, "module_watts": 110, "stuck_since": 1}, {"step": -1.9}),
 }
 FLAWED = {
     "ring-reads-low": (case(ring_scale=0.7), AVERAGE),

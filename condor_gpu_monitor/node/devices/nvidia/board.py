@@ -11,7 +11,6 @@ import pynvml
 
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import FAILING, Device, Expectation, Reading, Span
-from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.devices.nvidia import gpm
 from condor_gpu_monitor.node.devices.nvidia.checkup import Checkups, Events, limits
 from condor_gpu_monitor.node.devices.nvidia.counters import Counters
@@ -178,6 +177,9 @@ class NvmlBoard:
             self._whole.apportion(handle, spans)
             slices, source, quirks = [], "nvml", self._whole.quirks()
         if (ratio := self._power.check.ratio) is not None:
+            # The table of reasons takes 50 KiB, which a sound driver's worker saves.
+            from condor_gpu_monitor.common.reasons import Reason
+
             reasons["power"], quirks["energy_counter_ratio"] = str(Reason.ENERGY_ESTIMATED), round(ratio, 2)
         if thorough and self._events.poll():
             checks_up = True

@@ -76,7 +76,9 @@ class CounterCheck:
         self._reads_left -= 1
         then, before, first_gauge = self._base or (_NEVER, 0.0, 0.0)
         seconds = now - then
-        is_steady = load.since <= then and abs(gauge - first_gauge) <= _STEADY_WITHIN * gauge
+        # At idle the gauge needs no wait, since one that is still falling differs from its first value.
+        since = load.since - (_GAUGE_LAG if load.level == 0 else 0.0)
+        is_steady = since <= then and abs(gauge - first_gauge) <= _STEADY_WITHIN * gauge
         if not is_steady or seconds > _LONGEST_COMPARISON or joules < before:
             self._base, self.dissent = (now, joules, gauge), 0
             return
@@ -89,7 +91,8 @@ class CounterCheck:
         self._base, found = (now, joules, gauge), ratio if excess > 0 else None
         self.dissent += 1
         # A gauge can catch a flickering load at the same point twice, but an idle GPU's power is flat.
-        if (found is None) == (self.ratio is None) or self.dissent >= (2 if load.level == 0 else 3):
+        needed = 3 if load.level != 0 else 1 if self._is_first else 2
+        if (found is None) == (self.ratio is None) or self.dissent >= needed:
             self.ratio, self.dissent, self._reads_left, self._is_first = found, 0, 0, False
 
 

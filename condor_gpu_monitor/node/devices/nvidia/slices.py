@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import JOB_COUNTERS, Device, Reading, Span
-from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.devices.nvidia.errors import Calls
 from condor_gpu_monitor.node.devices.rates import LONGEST_UNREAD
 
@@ -22,6 +21,8 @@ _COUNTED = "utilization", "graphics_activity", *JOB_COUNTERS
 
 def flag_mixed_sizes(readings: Sequence[Reading], sizes: Sequence[int]) -> list[Reading]:
     """Mark DCGM's averages `mixed-slices` on all but the smallest instances, since they read too low."""
+    from condor_gpu_monitor.common.reasons import Reason
+
     return [
         reading._replace(reasons={"utilization": str(Reason.MIXED_SLICES), **reading.reasons})
         if reading.source == "dcgm" and size > min(sizes) and "utilization" in reading.spans

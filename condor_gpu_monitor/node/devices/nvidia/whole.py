@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from condor_gpu_monitor.common.model import JOB_COUNTERS, MOST_WATTS, GpuProcess, Span
-from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.devices.nvidia.apportioning import apportioned, busy_intervals
 from condor_gpu_monitor.node.devices.nvidia.counters import Counters
 from condor_gpu_monitor.node.devices.nvidia.errors import Calls
@@ -82,6 +81,8 @@ class WholeGpu:
                 if self._is_surely_empty:
                     busy = zeroed(busy, stuck)
                 else:
+                    from condor_gpu_monitor.common.reasons import Reason
+
                     reasons.setdefault("utilization", str(Reason.NO_PROCESS))
             spans["utilization"] = busy
             self.load.follow(busy)
