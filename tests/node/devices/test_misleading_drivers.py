@@ -106,7 +106,7 @@ def test_a_stuck_reading_that_memory_cannot_disprove_has_a_reason(ran):
 
 def test_each_fault_shows_in_its_boards_health_and_no_other(ran):
     lag = {"sample_lag": approx(ran["lag"], abs=0.2)} if ran["lag"] else {}
-    assert ran["sound"][2].quirks == ran["stuck, then used"][2].quirks == lag
+    assert [ran[name][2].quirks for name in ("sound", "stuck, then used")] == [lag, lag]
     assert ran["stuck, never opened"][2].quirks == {**lag, "stuck_utilization": 1}
     assert ran["low counter"][2].quirks == {**lag, "energy_counter_ratio": approx(0.7, abs=0.03)}
     assert ran["counter freezes"][2].quirks == {**lag, "energy_counter_ratio": 0}
