@@ -99,10 +99,12 @@ def json_option(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--json", "-json", dest="form", action="store_const", const="json", help="print JSON")
 
 
-def form_options(parser: argparse.ArgumentParser) -> None:
+def form_options(parser: argparse.ArgumentParser, parquet: bool = False) -> None:
     forms = parser.add_mutually_exclusive_group()
     json_option(forms)
     forms.add_argument("--csv", "-csv", dest="form", action="store_const", const="csv", help="print CSV")
+    if parquet:
+        forms.add_argument("--parquet", metavar="FILE", help="write a Parquet file")
 
 
 def leases_option(parser: argparse.ArgumentParser) -> None:
@@ -141,6 +143,10 @@ def grouping_options(parser: argparse.ArgumentParser, default: str) -> None:
         help=f"a row for each of {{{','.join(KEYS)}}} or of a job attribute; repeat it, or use commas "
         f"(default: {default})",
     )
+    roll_up_option(parser)
+
+
+def roll_up_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--roll-up",
         nargs="?",
@@ -151,14 +157,18 @@ def grouping_options(parser: argparse.ArgumentParser, default: str) -> None:
     )
 
 
-def bill_options(parser: argparse.ArgumentParser) -> None:
-    rates_option(parser)
-    grouping_options(parser, "owner")
+def payer_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--payer",
         choices=["owner", "group", "project"],
         help="whose free hours, tiers and invoices they are (default: the first such key of --by, or owner)",
     )
+
+
+def bill_options(parser: argparse.ArgumentParser) -> None:
+    rates_option(parser)
+    grouping_options(parser, "owner")
+    payer_option(parser)
     parser.add_argument("--grams-per-kwh", metavar="GRAMS", help="show the energy's CO2 at this figure")
     parser.add_argument("--allow-partial", action="store_true", help="bill even where the history has a gap")
 
@@ -204,7 +214,7 @@ def leases_path(arguments: argparse.Namespace) -> str:
     return arguments.leases or knob("GPU_MONITOR_LEASES") or DEFAULT_LEASES
 
 
-def leases_of(arguments: argparse.Namespace) -> list[Lease]:
+def leases_of(arguments: argparse.Namespace, withdrawn: bool = False) -> list[Lease]:
     """A mistyped path must not read as "no leases" in a bill."""
     if arguments.leases and not os.path.exists(arguments.leases):
         raise UserError(f"the lease database {arguments.leases} does not exist")
@@ -212,7 +222,7 @@ def leases_of(arguments: argparse.Namespace) -> list[Lease]:
     if path != DEFAULT_LEASES and not os.path.isdir(os.path.dirname(os.path.abspath(path))):
         warn([f"there are no leases, since the folder of GPU_MONITOR_LEASES = {path} does not exist"])
     with reading(path) as book:
-        return book.leases()
+        return book.leases(withdrawn=withdrawn)
 
 
 def rates_of(arguments: argparse.Namespace) -> Rates | None:

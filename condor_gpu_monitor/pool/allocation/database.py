@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from importlib.resources import files
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import json
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 MOST_THREADS = 2
 MEMORY_LIMIT = "256MiB"  # Beyond it, DuckDB spills to the temporary folder.
 _FETCHED_ROWS = 10_000
+_NEEDED_OPTIMIZERS = {"cte_inlining", "deliminator", "filter_pushdown", "join_order", "unused_columns"}
 
 
 class Database:
@@ -47,6 +49,11 @@ class Database:
         connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
         return connection
 
+    def plan_quickly(self) -> None:
+        """Leaves out the threads and optimizers that cost a query on few rows more time than they save."""
+        names = {name for (name,) in self.rows("FROM duckdb_optimizers()")} - _NEEDED_OPTIMIZERS
+        self.execute(f"SET threads = 1; SET disabled_optimizers = '{','.join(names)}'")
+
     def execute(self, sql: str, *parameters: Any) -> None:
         with _user_errors():
             self._connection.execute(sql, parameters)
@@ -65,9 +72,27 @@ class Database:
             while rows := self._connection.fetchmany(_FETCHED_ROWS):
                 yield from rows
 
+    def as_parquet(self, query: str) -> bytes:
+        """The query's rows as the content of a Parquet file."""
+        path = Path(self.folder, "rows")
+        self._connection.execute("SET preserve_insertion_order = true")
+        self.execute(f"COPY ({query}) TO {quoted(str(path))} (FORMAT parquet, COMPRESSION zstd)")
+        return path.read_bytes()
+
+    def load_parquet(self, name: str, path: str) -> bool:
+        """Creates a table from a Parquet file, and returns False if the file is damaged."""
+        import duckdb
+
+        try:
+            self._connection.execute(f"CREATE TABLE {name} AS FROM read_parquet(?)", [path])
+        except duckdb.Error:
+            return False
+        return True
+
     def set_variable(self, name: str, kind: str, value: Any) -> None:
         """Binds a value of the SQL type `kind`, which views read as `getvariable(name)`."""
-        self.execute(f"SET VARIABLE {name} = ?::JSON::{kind}", json.encode(value).decode())
+        # Only within a list does JSON text lose its quotes.
+        self.execute(f"SET VARIABLE {name} = (?::JSON::{kind}[])[1]", json.encode([value]).decode())
 
     def create_table(self, name: str, columns: str, rows: Iterable[Sequence[Any]]) -> None:
         """Creates or replaces a small table, with `columns` like "id INT, name TEXT" and finite numbers."""
@@ -87,6 +112,11 @@ def temporary_database() -> Iterator[Database]:
         except OSError as error:
             raise no_room(error.strerror) from None
         yield Database(folder, cleanup)
+
+
+def quoted(text: str) -> str:
+    """The text as an SQL literal, for the few places that take no parameter."""
+    return "'" + text.replace("'", "''") + "'"
 
 
 def no_room(cause: object) -> UserError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import Gpu
@@ -10,6 +10,7 @@ from condor_gpu_monitor.common.names import gpu_key, machine_key, same_machine
 from condor_gpu_monitor.leases.holder import holder
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu
 from condor_gpu_monitor.pool.allocation.database import Database
+from condor_gpu_monitor.pool.allocation.runs import device_names
 from condor_gpu_monitor.pool.allocation.shares import gpu_name, whole_device
 from condor_gpu_monitor.pool.history.coverage import Period
 
@@ -23,6 +24,15 @@ class Reservation(NamedTuple):
     is_named: bool
 
 
+class Outage(NamedTuple):
+    """A time in which a GPU was down, offline or in quarantine. Without `gpu`, its whole machine was."""
+
+    machine: str
+    gpu: Gpu | None
+    since: float
+    until: float
+
+
 class _Place(NamedTuple):
     """A device as runs' ads describe it. Its `device` is None where they name only the machine."""
 
@@ -33,45 +43,43 @@ class _Place(NamedTuple):
     gpu: Gpu
 
 
-def load_leases(database: Database, leases: Sequence[Lease], period: Period) -> list[Reservation]:
-    """Creates `reservations`, `fitting_places` and `job_holders`.
+def load_leases(
+    database: Database, leases: Sequence[Lease], period: Period, outages: Iterable[Outage]
+) -> list[Reservation]:
+    """Creates `reservations`, `fitting_places`, `outages` and `job_holders`.
 
     Returns the reservations in the order of their ids, each with the model that runs saw on its devices.
     """
     reservations = [it for lease in leases for it in _reservations_of(lease, period)]
     reservations.sort(key=lambda it: (not it.is_named, it.lease.holder.precedence, it.lease.id))
-    places = _places(database, {machine_key(lease.machine) for lease in leases})
-    on_host = [places[machine_key(it.lease.machine)] for it in reservations]
-    fitting = [[place for place in near if _fits(it, place)] for it, near in zip(reservations, on_host)]
+    hosts = [machine_key(it.lease.machine) for it in reservations]
+    places = _places(database, set(hosts))
+    down_places = _load_outages(database, outages, set(hosts))
+    fitting = [[place for place in places[host] if _fits(it, place)] for it, host in zip(reservations, hosts)]
     # Where a machine's leases each name a device, the devices are independent, which is far less work.
     joint = {
-        machine_key(it.lease.machine)
-        for it, found in zip(reservations, fitting)
+        host
+        for it, host, found in zip(reservations, hosts, fitting)
         if not it.is_named or len({place.device for place in found if place.device}) > 1
     }
     rows, fits = [], []
-    for number, (it, found) in enumerate(zip(reservations, fitting)):
-        lease, devices, host = (
-            it.lease,
-            [place for place in found if place.device],
-            machine_key(it.lease.machine),
-        )
-        scope = host if host in joint else devices[0].device if devices else f"{host} {it.gpus[0].id}"
-        fits += [(number, place.id, scope) for place in found]
+    for number, (it, host, found) in enumerate(zip(reservations, hosts, fitting)):
+        lease, own = it.lease, it.gpus[0]
+        devices = [place for place in found if place.device]
+        scope = host if host in joint else devices[0].device if devices else f"{host} {own.id}"
+        down = [place for place in down_places[host] if _fits(it, place)]
+        fits += [(number, place.id, scope) for place in (*found, *down)]
         seen = next((place.gpu for place in devices if place.gpu.model), None)
-        among = it.gpus[0].among
-        is_stated = it.gpus[0].model and (it.is_named or among)
-        gpu = whole_device(seen) if seen and not is_stated else it.gpus[0]
-        reservations[number] = it._replace(gpus=[gpu._replace(id=own.id, among=among) for own in it.gpus])
-        machine = found[0].machine if found else lease.machine
-        name = gpu_name((machine, it.gpus[0].id if it.is_named else "any"))
-        name = devices[0].gpu_name if devices and it.is_named else name
-        rows.append(
-            (
-                *(number, lease.id, lease.owner, lease.group, lease.project, *lease.holder, scope, machine),
-                *(name, gpu.model, gpu.profile, gpu.share, it.is_named, len(it.gpus), among, *it.period),
-            )
+        gpu = whole_device(seen) if seen and not (own.model and (it.is_named or own.among)) else own
+        reservations[number] = it._replace(
+            gpus=[gpu._replace(id=each.id, among=own.among) for each in it.gpus]
         )
+        machine = found[0].machine if found else lease.machine
+        name = gpu_name((machine, own.id if it.is_named else "any"))
+        name = devices[0].gpu_name if devices and it.is_named else name
+        holders = lease.id, lease.owner, lease.group, lease.project, *lease.holder
+        kind = gpu.model, gpu.profile, gpu.share, it.is_named, len(it.gpus), own.among
+        rows.append((number, *holders, scope, machine, name, *kind, *it.period))
     database.create_table(
         "reservations",
         "reservation INT, lease BIGINT, owner TEXT, acct_group TEXT, project TEXT, holder_user TEXT, "
@@ -80,15 +88,32 @@ def load_leases(database: Database, leases: Sequence[Lease], period: Period) -> 
         rows,
     )
     database.create_table("fitting_places", "reservation INT, place UBIGINT, scope TEXT", fits)
+    jobs = database.rows("SELECT DISTINCT owner, acct_group FROM period_runs")
     database.create_table(
         "job_holders",
         "owner TEXT, acct_group TEXT, job_user TEXT, job_group TEXT",
-        (
-            (*job, *holder(*job))
-            for job in database.rows("SELECT DISTINCT owner, acct_group FROM period_runs")
-        ),
+        ((*job, *holder(*job)) for job in jobs),
     )
     return reservations
+
+
+def _load_outages(database: Database, outages: Iterable[Outage], hosts: set[str]) -> dict[str, list[_Place]]:
+    """Creates `outages` for these hosts, and returns what was down on each, by the host's key."""
+    places: dict[str, list[_Place]] = {host: [] for host in hosts}
+    known: dict[tuple[str, Gpu | None], _Place] = {}
+    rows = []
+    for machine, gpu, since, until in outages:
+        if (host := machine_key(machine)) in hosts and since < until:
+            if (machine, gpu) not in known:
+                device = device_names((machine, gpu.id or gpu.uuid or ""))[0] if gpu else None
+                known[machine, gpu] = _Place(len(known), machine, device, None, gpu or Gpu())
+                places[host].append(known[machine, gpu])
+            place = known[machine, gpu]
+            rows.append((place.id, place.device, machine, since, until))
+    database.create_table(
+        "outages", "place UBIGINT, device TEXT, machine TEXT, since DOUBLE, until DOUBLE", rows
+    )
+    return places
 
 
 def _reservations_of(lease: Lease, period: Period) -> Iterator[Reservation]:

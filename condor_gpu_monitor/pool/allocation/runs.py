@@ -53,6 +53,9 @@ class RunRow(Struct, gc=False):
     run_gpus: float
     requested: float
     reason: str | None
+    by_dates: bool
+    after_update: float
+    extended: bool
     backfill: bool
     run_average: float | None  # per GPU, as are all averages here
     busiest_average: float | None
@@ -81,24 +84,25 @@ _SQL_TYPES = {"int": "BIGINT", "float": "DOUBLE", "str": "TEXT", "bool": "BOOLEA
 COLUMNS = {name: _SQL_TYPES[kind.split()[0]] for name, kind in RunRow.__annotations__.items()}
 
 
-def load_runs(database: Database, runs: Iterable[JobRun], name: str = "runs") -> None:
-    """Creates a relation with the columns of `RunRow`."""
+def load_runs(database: Database, runs: Iterable[JobRun], name: str = "runs") -> bool:
+    """Creates a relation with the columns of `RunRow`. Returns whether it has at most `BATCH_ROWS` rows."""
     rows, encoder = run_rows(runs), json.Encoder()
     batches = iter(lambda: encoder.encode_lines(list(islice(rows, BATCH_ROWS))), b"")
     path, files = os.path.join(database.folder, "runs.json"), 0
     read = f"FROM read_json(?, format = 'newline_delimited', columns = {COLUMNS})"
     while True:
-        is_last = _write(path, islice(batches, BATCHES_PER_FILE)) < BATCHES_PER_FILE
+        written = _write(path, islice(batches, BATCHES_PER_FILE))
+        is_last = written < BATCHES_PER_FILE
         if is_last and not files:
             database.execute(f"CREATE TABLE {name} AS {read}", path)
-            return
+            return written <= 1
         files += 1
         target = os.path.join(database.folder, f"{name}-{files}.parquet").replace("'", "''")
         database.execute(f"COPY ({read}) TO '{target}' (ROW_GROUP_SIZE 16384)", path)
         if is_last:
             database.set_variable(name, "TEXT", os.path.join(database.folder, f"{name}-*.parquet"))
             database.execute(f"CREATE VIEW {name} AS FROM read_parquet(getvariable('{name}'))")
-            return
+            return False
 
 
 def _write(path: str, batches: Iterable[bytes]) -> int:
@@ -146,6 +150,9 @@ def run_rows(runs: Iterable[JobRun]) -> Iterator[RunRow]:
             gpus,
             run.requested,
             run.reason,
+            run.by_dates,
+            run.after_update,
+            run.extended,
             run.backfill,
             None if run.average is None else used / gpus,
             busiest,
@@ -155,7 +162,7 @@ def run_rows(runs: Iterable[JobRun]) -> Iterator[RunRow]:
             _timeline(run) if run.timeline else None,
         )
         for position, (gpu, count, summed) in enumerate(parts):
-            device, name = _device(run.place_of(gpu))
+            device, name = device_names(run.place_of(gpu))
             yield RunRow(
                 number,
                 position,
@@ -178,7 +185,7 @@ def run_rows(runs: Iterable[JobRun]) -> Iterator[RunRow]:
 
 
 @lru_cache(maxsize=1 << 15)
-def _device(place: tuple[str, str] | None) -> tuple[str | None, str | None]:
+def device_names(place: tuple[str, str] | None) -> tuple[str | None, str | None]:
     """The columns `device` and `gpu` for a machine and a GPU's id."""
     return (f"{place[0].lower()} {gpu_key(*place)[1]}", gpu_name(place)) if place else (None, None)
 

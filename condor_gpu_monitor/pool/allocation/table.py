@@ -15,12 +15,14 @@ from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.allocation.database import Database, temporary_database
 from condor_gpu_monitor.pool.allocation.leases import Reservation, load_leases
 from condor_gpu_monitor.pool.allocation.runs import load_runs
+from condor_gpu_monitor.pool.allocation.warnings import WARNING_SUMS, warnings_of
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.history.reader import JobHistory
 from condor_gpu_monitor.pool.history.run import JobRun
 
 # JSON has no infinity, so this stands for an open end of a period.
 _FOREVER = 1e18
+FEW_LEASES = 100
 _NAME_KEYS: dict[str, Callable[[str], str]] = {
     "owner": owner_key,
     "acct_group": group_key,
@@ -30,13 +32,19 @@ _NAME_KEYS: dict[str, Callable[[str], str]] = {
 
 
 class StoredRuns(Protocol):
-    """A source of runs that DuckDB reads by itself."""
+    """A source of runs that DuckDB reads by itself.
+
+    If it has a method `outages`, which returns `Outage`s, then leases don't pay for those.
+    """
 
     period: Period
     coverage: Coverage
 
-    def create_runs(self, database: Database, attributes: Sequence[str]) -> None:
-        """Creates the relation `runs`, with the columns of `RunRow`, and completes `coverage`."""
+    def create_runs(self, database: Database, attributes: Sequence[str]) -> bool | None:
+        """Creates the relation `runs`, with the columns of `RunRow`, and completes `coverage`.
+
+        Returns True if it has few rows.
+        """
 
 
 class AllocationTable(NamedTuple):
@@ -68,31 +76,37 @@ def allocation_table(
     `now`. `each_run` may look at each run as it is read, and returns the run to load.
     """
     period, coverage = history.period, history.coverage
-    leases = [
-        lease
-        for lease in leases
-        if Period(period.since, min(period.until, now)).overlap(lease.start, lease.end)
-    ]
+    past = period._replace(until=min(period.until, now))
+    leases = [lease for lease in leases if past.overlap(lease.start, lease.end)]
     with temporary_database() as database:
-        if isinstance(history, JobHistory):
+        if hasattr(history, "create_runs"):
+            is_small = history.create_runs(database, attributes)
+        else:
             history.timelines = True
             runs = history.runs(attributes)
-            load_runs(database, map(each_run, runs) if each_run else runs)
-        else:
-            history.create_runs(database, attributes)
+            is_small = load_runs(database, map(each_run, runs) if each_run else runs)
+        if is_small and len(leases) < FEW_LEASES:
+            database.plan_quickly()
         _set_period(database, "period", period)
+        database.set_variable("is_bounded", "BOOLEAN", period != Period())
         database.execute_file(__package__, "sql/holdings.sql")
-        if charges or leases or database.rows("SELECT 1 FROM period_runs WHERE run_suspended > 0 LIMIT 1"):
+        dated, has_suspensions = _survey_runs(database, leases, coverage)
+        if charges or leases or has_suspensions:
             database.execute_file(__package__, "sql/sharing.sql")
         reservations, certain = [], None
         if leases:
             certain = _certain_period(coverage, leases)
-            reservations = load_leases(database, leases, period._replace(until=min(period.until, now)))
+            outages = history.outages() if hasattr(history, "outages") else ()
+            reservations = load_leases(database, leases, past, outages)
             database.execute_file(__package__, "sql/leases.sql")
             coverage.notes += _crowding_warnings(database)
+            if database.rows("SELECT 1 FROM holdings WHERE device IS NULL LIMIT 1"):
+                database.execute_file(__package__, "sql/unknown_devices.sql")
+            database.execute_file(__package__, "sql/vacancies.sql")
         _set_period(database, "certain", certain or Period(0, 0))
-        _load_spans(database, [it.period for it in reservations if certain], certain, daily, cuts)
-        _unify_names(database, leases, coverage)
+        leased = [end for it in reservations for end in it.period]
+        dated += [min(max(end, certain.since), certain.until) for end in leased] if certain else []
+        _load_spans(database, min(dated, default=0), max(dated, default=0), daily, cuts)
         database.execute_file(__package__, "sql/dividing.sql")
         if database.rows("SELECT 1 FROM pieces LIMIT 1"):
             database.execute_file(__package__, "sql/apportioning.sql")
@@ -113,7 +127,7 @@ def _certain_period(coverage: Coverage, leases: Sequence[Lease]) -> Period | Non
 
 
 def _crowding_warnings(database: Database) -> list[str]:
-    crowded = "SELECT DISTINCT lease, machine FROM first_vacancies WHERE may_be_crowded ORDER BY lease"
+    crowded = "SELECT DISTINCT lease, machine FROM vacant_gpus WHERE may_be_crowded ORDER BY lease"
     return [
         f"lease {lease} is charged as if other people's jobs left its GPUs free, since "
         f"{machine} was not in the collector when it was entered or at a `lease apply`"
@@ -121,13 +135,8 @@ def _crowding_warnings(database: Database) -> list[str]:
     ]
 
 
-def _load_spans(
-    database: Database, leased: Sequence[Period], certain: Period | None, daily: bool, cuts: Iterable[float]
-) -> None:
-    """Creates the table `spans`: the intervals between the times at which rows are divided."""
-    ends = list(database.rows("SELECT min(since), max(until) FROM period_runs WHERE started > 0")[0])
-    ends += [min(max(end, certain.since), certain.until) for it in leased for end in it] if certain else []
-    first, last = (pick(filter(None, ends), default=0) for pick in (min, max))
+def _load_spans(database: Database, first: float, last: float, daily: bool, cuts: Iterable[float]) -> None:
+    """Creates the table `spans`: the intervals, from `first` to `last`, at whose ends rows are divided."""
     starts = set()
     moment = month_start(first) if first else math.inf
     while moment <= last:
@@ -153,12 +162,32 @@ def _next_midnight(moment: float) -> float:
     return following if following > moment else moment + 3600  # The clocks went back over midnight.
 
 
-def _unify_names(database: Database, leases: Sequence[Lease], coverage: Coverage) -> None:
-    """Chooses one spelling for each name, preferring the ads', and warns of owners that are joined."""
-    columns = ", ".join(f"list(DISTINCT {column})" for column in _NAME_KEYS)
-    *in_ads, submitters = database.rows(
-        f"SELECT {columns}, list(DISTINCT submitter) FILTER (selected) FROM period_runs"
-    )[0]
+def _survey_runs(database: Database, leases: Sequence[Lease], coverage: Coverage) -> tuple[list[float], bool]:
+    """Reads the runs once for their names and for the coverage's warnings.
+
+    Returns the first and last times at which they held a GPU in the period, and whether any was suspended.
+    """
+    names = ", ".join(f"list(DISTINCT {column})" for column in _NAME_KEYS)
+    [(first_run, since, until, has_suspensions, undated, in_ads, submitters, *amounts)] = database.rows(
+        f"""SELECT min(started) FILTER (started > 0), min(since) FILTER (started > 0),
+            max(until) FILTER (started > 0), bool_or(run_suspended > 0),
+            (SELECT count(*) FROM runs WHERE started = 0 AND position = 0 AND getvariable('is_bounded')),
+            [{names}], list(DISTINCT submitter) FILTER (selected), {WARNING_SUMS}
+        FROM period_runs"""
+    )
+    coverage.first_run = min(coverage.first_run, first_run or math.inf)
+    if undated:
+        coverage.gaps.append(f"{undated} run(s) have no dates, and are left out")
+    coverage.notes += [it for it in warnings_of(amounts) if it not in coverage.notes]
+    _choose_spellings(database, in_ads, leases)
+    coverage.notes += _joined_owners(filter(None, submitters or ()))
+    return [since, until] if first_run else [], bool(has_suspensions)
+
+
+def _choose_spellings(
+    database: Database, in_ads: Sequence[list[str] | None], leases: Sequence[Lease]
+) -> None:
+    """Chooses one spelling for each name in the columns of `_NAME_KEYS`, preferring the ads'."""
     in_leases = [[getattr(it, name) for it in leases] for name in ("owner", "group", "project", "machine")]
     respelled = {}
     for (column, key), of_ads, of_leases in zip(_NAME_KEYS.items(), in_ads, in_leases):
@@ -168,11 +197,15 @@ def _unify_names(database: Database, leases: Sequence[Lease], coverage: Coverage
     database.set_variable(
         "spellings", f"STRUCT({', '.join(f'{it} MAP(TEXT, TEXT)' for it in respelled)})", respelled
     )
+
+
+def _joined_owners(submitters: Iterable[str]) -> Iterator[str]:
+    """A warning if users of different domains have one name."""
     accounts = defaultdict(set)
-    for submitter in filter(None, submitters or ()):
+    for submitter in submitters:
         accounts[owner_key(submitter)].add(submitter.lower())
     if joined := sorted(" and ".join(sorted(names)) for names in accounts.values() if len(names) > 1):
-        coverage.notes.append(
+        yield (
             f"users of one name in different domains count as one owner: {'; '.join(joined[:3])}"
             f"{'; ...' * (len(joined) > 3)}. `--by User` keeps them apart"
         )

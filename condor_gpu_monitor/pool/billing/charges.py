@@ -20,6 +20,9 @@ KINDS = "Used", "Idle", "Unmeasured", "ReservedIdle", "Energy"
 ENERGY = KINDS.index("Energy")
 # The SQL for each kind's seconds or joules. Suspended time is not charged.
 BILLED = "used", "idle", "greatest(unmeasured - suspended, 0)", "reserved", "joules"
+_SAME_PRICE = " AND ".join(
+    f"p.{column} IS NOT DISTINCT FROM a.{column}" for column in ("payer", "span_since", "model", "profile")
+)
 RowKey = tuple[Any, ...]
 
 
@@ -68,8 +71,13 @@ class Pricing:
         )
         self._database.create_table(
             "tiers",
-            "rate INT, month TEXT, tier INT, floor DOUBLE",
-            ((*key, *tier) for key, floors in tiers.items() for tier in enumerate(floors)),
+            "rate INT, month TEXT, tier INT, floor DOUBLE, price DOUBLE[]",
+            (
+                (line, month, tier, floor, [*map(float, (*rate.tiers[tier][1], rate.energy))])
+                for (line, month), floors in tiers.items()
+                for rate in [self._rates[line]]
+                for tier, floor in enumerate(floors)
+            ),
         )
         self._database.execute_file(__package__, "pricing.sql")
 
@@ -82,6 +90,25 @@ class Pricing:
             scale = billed.overlap(*rate.holds) / (month.until - month.since)
             self.prorated |= scale < 1
         return [float(hours) * 3600 * scale for hours, _ in rate.tiers]
+
+    def create_priced_view(self) -> None:
+        """Creates the view `priced`: the selected allocations with `payer`, `billed` seconds and `cost`.
+
+        Each has the average price of its payer's tiers. `cost` is unrounded, and NULL where there is no rate.
+        """
+        prices = ", ".join(f"fsum(tier_part * prices.price[{kind + 1}])" for kind in range(ENERGY))
+        hourly = " + ".join(f"{seconds} * price[{kind + 1}]" for kind, seconds in enumerate(BILLED[:ENERGY]))
+        self._database.execute(
+            f"""CREATE OR REPLACE VIEW priced AS
+            SELECT a.*, ({" + ".join(BILLED[:ENERGY])}) * charged * if(by_slice, part, share) AS billed,
+                if(flocked, 0, charged * (
+                    ({hourly}) * if(by_slice, part, share) / 3600 + joules * per_kwh / 3.6e6)) AS cost
+            FROM (SELECT *, {self._payer} AS payer FROM allocations WHERE selected) a
+            LEFT JOIN (
+                SELECT payer, model, profile, span_since, by_slice, [{prices}] AS price,
+                    max(prices.price[{ENERGY + 1}]) AS per_kwh
+                FROM prices GROUP BY ALL) p ON {_SAME_PRICE}"""
+        )
 
     def charges(
         self, keys: Sequence[str], source: str = "allocations", quantities: Sequence[str] = BILLED
@@ -106,9 +133,7 @@ class Pricing:
                     fsum(({quantities[ENERGY]}) * charged) AS energy
                 FROM {source} WHERE selected AND NOT flocked GROUP BY ALL)
             SELECT {", ".join([*names, "rate", "tier", *seconds])}, fsum(if(tier = 0, energy, 0))
-            FROM summed s LEFT JOIN prices p
-                ON p.payer IS NOT DISTINCT FROM s.payer AND p.span_since IS NOT DISTINCT FROM s.span_since
-                AND p.model IS NOT DISTINCT FROM s.model AND p.profile IS NOT DISTINCT FROM s.profile
+            FROM summed a LEFT JOIN prices p ON {_SAME_PRICE}
             GROUP BY ALL"""
         ):
             key, (line, tier, *amounts) = row[: len(keys)], row[len(keys) :]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from decimal import localcontext
 from typing import Any
 
@@ -11,21 +11,15 @@ from condor_gpu_monitor.common.reasons import ReportReason
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table, hours, money, to_hours
 from condor_gpu_monitor.common.tables.text import printable
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
-from condor_gpu_monitor.pool.billing.charges import (
-    ENERGY,
-    KINDS,
-    Charge,
-    Pricing,
-    RowKey,
-    cost_of,
-    costs,
-    in_units,
-)
+from condor_gpu_monitor.pool.billing.charges import ENERGY, KINDS, Charge, Pricing, RowKey, costs, in_units
+from condor_gpu_monitor.pool.billing.charges import cost_of as cost_of
 from condor_gpu_monitor.pool.billing.rates import EXACT, Rates
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.reports.grouping import Grouping
 
-__all__ = ["Bill", "cost_of", "payer_among", "priced", "refuse_gaps"]
+COSTS = [f"Cost{kind}" for kind in KINDS]
+ADJUSTMENT, INVOICE = "CostAdjustment", "Invoice"
+PRORATED = "free hours and tiers are cut in proportion where a rate is billed for part of a month"
 
 
 def payer_among(grouping: Grouping) -> str:
@@ -44,26 +38,29 @@ def refuse_gaps(coverage: Coverage) -> None:
 
 
 class Bill:
-    """Give `table_options` to `allocation_table`, and the table to `settle`.
+    """The charges for each row of a grouping.
 
+    Give `table_options` to `allocation_table`, and the table to `settle`.
     `payer` is the key whose values each have their own tiers.
     """
 
     def __init__(self, grouping: Grouping, period: Period, rates: Rates, payer: str = "") -> None:
         self.grouping, self.period, self.rates = grouping, period, rates
-        self._by_payer = Grouping([payer or payer_among(grouping)], grouping.depth)
-        (self.payer,) = self._by_payer.keys
+        self.by_payer = Grouping([payer or payer_among(grouping)], grouping.depth)
+        (self.payer,) = self.by_payer.keys
         self.table_options: dict[str, Any] = {
             "attributes": grouping.attributes,
             "daily": "day" in grouping.names,
             "cuts": rates.changes,
         }
         self.charges: dict[RowKey, list[Charge]] = {}
+        self.cautions: dict[Any, list[str]] = {}  # the warnings about each payer's own hours
 
     def settle(self, table: AllocationTable) -> None:
-        """Fills `charges`, and adds the bill's warnings to the table's coverage."""
+        """Fills `charges` and `cautions`, and adds the bill's warnings to the table's coverage."""
         grouping, notes = self.grouping, table.coverage.notes
-        pricing = Pricing(table, self.rates, *self._by_payer.sql(table))
+        [payer] = self.by_payer.sql(table)
+        self.pricing = pricing = Pricing(table, self.rates, payer)
         if pricing.unpriced:
             raise UserError(
                 f"{self.rates.path} has no rate for {printable(', '.join(sorted(pricing.unpriced)[:20]))}: "
@@ -72,11 +69,9 @@ class Bill:
         self.charges = {grouping.decoded(key): it for key, it in pricing.charges(grouping.sql(table)).items()}
         if not table.has_reserved:
             notes.append("leases are not charged, since runs that were not read may have used their GPUs")
-        notes += self._warnings_of_hours(table)
+        notes += self._warnings_of_hours(table, payer)
         if pricing.prorated:
-            notes.append(
-                "free hours and tiers are cut in proportion where a rate is billed for part of a month"
-            )
+            notes.append(PRORATED)
         if not table.coverage.has_queue:
             notes.append(
                 "the files have no job that was still in the queue. Those are not charged, and their "
@@ -85,8 +80,8 @@ class Bill:
         notes += self.rates.warnings()
         notes += grouping.warnings(list(map(grouping.cells, self.charges)))
 
-    def _warnings_of_hours(self, table: AllocationTable) -> Iterator[str]:
-        """Warnings of the hours that are charged less than the ads say, or on an assumption."""
+    def _warnings_of_hours(self, table: AllocationTable, payer: str) -> list[str]:
+        """Warnings of hours that are charged less than the ads say, or on an assumption."""
         has_price = any(rate.energy for rate in self.rates.all)
         is_flat = all(rate.pattern == ("*", None) for rate in self.rates.all)
         cases = {
@@ -100,59 +95,66 @@ class Bill:
                 f"if(reason = '{ReportReason.NO_RECORD}', held * charged, 0)"
             ),
             "were spent suspended, and are not charged": "suspended * share",
+            "of leases were down or in quarantine, and are not charged": "down * share",
             f"have no energy figure, and {'are charged no energy' if has_price else 'add no CO2'}": (
                 (has_price or self.rates.has_co2) and "if(flocked, 0, without_energy * share)"
             ),
         }
-        sums = ", ".join(f"sum({seconds or 0}) FILTER (selected)" for seconds in cases.values())
-        [(*amounts, has_others_leases)] = table.database.rows(
-            f"SELECT {sums}, bool_or(NOT selected) AND bool_or(reserved > 0) FROM allocations"
+        sums = ", ".join(f"sum({seconds or 0}) FILTER (selected OR down > 0)" for seconds in cases.values())
+        rows = table.database.rows(
+            f"""SELECT {payer}, bool_or(NOT selected AND run NOTNULL), bool_or(reserved > 0), {sums}
+            FROM allocations GROUP BY 1"""
         )
-        for what, seconds in zip(cases, amounts):
-            if seconds and seconds >= 1:
-                yield f"{hours(seconds / 3600)} GPU-hours {what}"
-        if has_others_leases:
-            yield "leases belong to no schedd, so a bill for another --name has them too"
+
+        def sentences(rows: Sequence[Sequence[Any]]) -> list[str]:
+            totals = (sum(row[3 + number] or 0 for row in rows) for number in range(len(cases)))
+            return [f"{hours(it / 3600)} GPU-hours {what}" for what, it in zip(cases, totals) if it >= 1]
+
+        self.cautions = {self.by_payer.decoded(row)[0]: sentences([row]) for row in rows}
+        warnings = sentences(rows)
+        if any(row[1] for row in rows) and any(row[2] for row in rows):
+            warnings.append("leases belong to no schedd, so a bill for another --name has them too")
+        return warnings
 
     def table(self) -> Table:
-        grouping, currency = self.grouping, self.rates.currency
-        rows = {
-            key: {**grouping.cells(key), **priced(charges), "Currency": currency}
-            for key, charges in self.charges.items()
-        }
-        titles = "USED", "IDLE", "UNMEASURED", "RESERVED-IDLE", "ENERGY", "TOTAL"
-        costs = [Column(f"Cost{kind}", title, money) for kind, title in zip((*KINDS, "Total"), titles)]
-        energy = [Column("EnergyKWh")]
-        if self.rates.has_co2:
-            energy = [Column("EnergyKWh", "KWH", hours), Column("CO2Kg", "CO2-KG", hours)]
-        amounts = [Column(f"GPUHours{kind}") for kind in KINDS[:ENERGY]]
-        figures = [
-            Column("GPUHoursCharged", "GPU-HOURS", hours),
-            *costs,
-            Column("Currency"),
-            *amounts,
-            *energy,
-        ]
+        rows = {key: priced(charges) for key, charges in self.charges.items()}
+        return cost_table(self.grouping, rows, self.rates.currency, self.rates.has_co2)
 
-        def summed(keys: Iterable[RowKey]) -> Row:
-            cells = {it.field: [rows[key][it.field] for key in keys] for it in figures if it.title}
-            return {field: None if None in values else sum(values) for field, values in cells.items()}
 
-        ordered = list(rows.values())
-        grouping.sort(ordered, lambda row: row["CostTotal"])
-        return Table(
-            f"Cost by {grouping.title}" + (f", in {currency}" if currency else ""),
-            grouping.columns(figures),
-            ordered,
-            {**grouping.label("TOTAL"), **summed(rows)},
-            "There is nothing to charge.",
-            [{**label, **summed(keys)} for label, keys in grouping.families(rows)],
-        )
+def cost_table(grouping: Grouping, figures: dict[RowKey, Row], currency: str | None, has_co2: bool) -> Table:
+    """The table of a bill, from the figures of `priced` for each key. They may add two optional fields."""
+    rows = {key: {**grouping.cells(key), **it, "Currency": currency} for key, it in figures.items()}
+    given = next(iter(figures.values()), {})
+    titles = dict(zip(COSTS, ("USED", "IDLE", "UNMEASURED", "RESERVED-IDLE", "ENERGY")))
+    titles.update({ADJUSTMENT: "ADJUSTMENT"} if ADJUSTMENT in given else {}, CostTotal="TOTAL")
+    columns = [
+        Column("GPUHoursCharged", "GPU-HOURS", hours),
+        *(Column(field, title, money) for field, title in titles.items()),
+        Column("Currency"),
+        *(Column(f"GPUHours{kind}") for kind in KINDS[:ENERGY]),
+        Column("EnergyKWh", "KWH" if has_co2 else None, hours),
+        *[Column("CO2Kg", "CO2-KG", hours)] * has_co2,
+    ]
+
+    def summed(keys: Iterable[RowKey]) -> Row:
+        cells = {it.field: [rows[key][it.field] for key in keys] for it in columns if it.title}
+        return {field: None if None in values else sum(values) for field, values in cells.items()}
+
+    ordered = list(rows.values())
+    grouping.sort(ordered, lambda row: row["CostTotal"])
+    return Table(
+        f"Cost by {grouping.title}" + (f", in {currency}" if currency else ""),
+        grouping.columns([*columns, *[Column(INVOICE, "INVOICE", missing="")] * (INVOICE in given)]),
+        ordered,
+        {**grouping.label("TOTAL"), **summed(rows)},
+        "There is nothing to charge.",
+        [{**label, **summed(keys)} for label, keys in grouping.families(rows)],
+    )
 
 
 def priced(charges: Sequence[Charge]) -> Row:
     """A row's figures. Each cost is rounded once, and totals are sums of rounded costs."""
-    row: Row = {f"Cost{kind}": cost for kind, cost in zip(KINDS, costs(charges))}
+    row: Row = dict(zip(COSTS, costs(charges)))
     with localcontext(EXACT):
         row["CostTotal"] = sum(row.values())
     *seconds, joules = (float(sum(it.quantity for it in charges if it.kind == n)) for n in range(len(KINDS)))

@@ -1,4 +1,7 @@
-"""A bill as lines that a payer can check by hand: each amount is the line's quantity times its rate."""
+"""A bill as invoices, whose lines a payer can check by hand: each amount is a quantity times a rate.
+
+The structures here are also the stored form of a closed bill, so a field may be added but never changed.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +9,32 @@ import hashlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from decimal import Decimal
-from typing import Any, NamedTuple
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, Optional
 
-from condor_gpu_monitor.common.inputs.times import show_time
-from condor_gpu_monitor.common.tables.columns import Column, Row, Table, money
-from condor_gpu_monitor.pool.billing.charges import ENERGY, Charge, in_units
-from condor_gpu_monitor.pool.billing.cost import Bill, priced
+from msgspec import Struct, to_builtins
+
+from condor_gpu_monitor.common.inputs.times import month_start, show_time
+from condor_gpu_monitor.common.names import group_key, owner_key, project_key
+from condor_gpu_monitor.common.tables.columns import Column, Row, Table, hours, money
+from condor_gpu_monitor.pool.allocation.table import AllocationTable
+from condor_gpu_monitor.pool.allocation.warnings import warnings_by
+from condor_gpu_monitor.pool.billing.charges import ENERGY, Charge, RowKey, in_units
+from condor_gpu_monitor.pool.billing.cost import ADJUSTMENT, INVOICE, PRORATED, Bill, cost_table, priced
 from condor_gpu_monitor.pool.billing.rates import CENT, EXACT, FREE, cents
+from condor_gpu_monitor.pool.history.coverage import Period
+from condor_gpu_monitor.pool.reports.grouping import Grouping
 
+ZERO = Decimal("0.00")
+MOST_ITEMS = 1000  # in one appendix; the cheaper ones share a line
 _KINDS = "used", "idle", "unmeasured", "reserved-idle", "energy"
 _QUANTUM = Decimal("0.0001")
-_FIGURES = [
+_NAME_KEYS = {"owner": owner_key, "group": group_key, "project": project_key}
+_LINE_COLUMNS = [
     Column("Item", "ITEM", missing=""),
     Column("Kind", "KIND"),
     Column("Terms", "TERMS", missing=""),
@@ -27,62 +43,289 @@ _FIGURES = [
     Column("Rate", "RATE", money, ""),
     Column("Amount", "AMOUNT", money),
     Column("Currency"),
+    Column(INVOICE),
 ]
+_APPENDIX_COLUMNS = [
+    Column("Item", "ITEM"),
+    Column("Since", "FROM", missing=""),
+    Column("Until", "UNTIL", missing=""),
+    Column("GPUHours", "GPU-HOURS", hours, ""),
+    Column("Amount", "AMOUNT", money),
+]
+# msgspec evaluates these, which Python 3.9 can't do for `X | None`.
+MaybeText = Optional[str]
+MaybeFloat = Optional[float]
+MaybeInt = Optional[int]
 
 
-class Invoice(NamedTuple):
-    payer: str  # as a table shows it
-    file_name: str
-    figures: Row  # as in a row of the bill
-    lines: Table
+class Line(Struct, rename="pascal"):
+    kind: str
+    quantity: Decimal
+    rate: Decimal
+    amount: Decimal
+    item: MaybeText = None
+    terms: MaybeText = None
+    unit: MaybeText = None
 
 
-def invoice_table(bill: Bill) -> Table:
-    """Every row of the bill as its lines, with a subtotal for each payer."""
-    grouping, currency = bill.grouping, bill.rates.currency
-    lines = []
-    subtotals: defaultdict[str, Decimal] = defaultdict(Decimal)
-    first = bill.grouping.columns([])[0]
-    for row in bill.table().rows:
-        key = tuple(row[it.field] for it in grouping.keys)
-        for line in _lines(bill.charges[key], row["CostTotal"]):
-            lines.append({**grouping.cells(key), **line, "Currency": currency})
-        subtotals[first.text(row)] += row["CostTotal"]
-    return _table(
-        f"Invoice by {grouping.title}" + (f", in {currency}" if currency else ""),
-        grouping.columns(_FIGURES),
-        lines,
-    )._replace(
-        subtotals=[
-            {**grouping.label(name), "Kind": "subtotal", "Amount": amount}
-            for name, amount in subtotals.items()
-            if len(subtotals) > 1
-        ]
-    )
+class BillRow(Struct):
+    key: list[Any]
+    costs: dict[str, Decimal]  # by field, as are the quantities
+    quantities: dict[str, MaybeFloat]
+    lines: list[Line]
 
 
-def _table(title: str, columns: Sequence[Column], lines: list[Row]) -> Table:
-    has_terms = any(line["Terms"] for line in lines)
+class AppendixLine(Struct, array_like=True, gc=False):
+    """A job, a lease, or another part of an invoice's total. Its times are local, as text."""
+
+    item: str
+    amount: Decimal
+    hours: MaybeFloat = None
+    since: MaybeText = None
+    until: MaybeText = None
+
+
+class Adjustment(Struct):
+    """What a payer owes beyond the closed bill named `bill`. It is negative for a credit."""
+
+    bill: str
+    payer: Any
+    amount: Decimal
+
+
+class Invoice(Struct):
+    payer: Any
+    number: str
+    cautions: list[str]
+    appendix: list[AppendixLine]
+
+
+class IssuedBill(Struct):
+    """All that a bill's tables and invoices show. It has `invoices` if its payer is one of its keys."""
+
+    name: str
+    period: str
+    by: list[str]
+    roll_up: MaybeInt
+    payer: str
+    currency: MaybeText
+    has_co2: bool
+    rows: list[BillRow]
+    invoices: list[Invoice]
+    adjustments: list[Adjustment]
+
+    @property
+    def grouping(self) -> Grouping:
+        return Grouping(self.by, self.roll_up)
+
+    def payer_key(self, payer: Any) -> Any:
+        """A value that is equal for all spellings of the payer's name."""
+        return _NAME_KEYS[self.payer](payer) if self.payer in _NAME_KEYS else payer
+
+    def rows_by_payer(self) -> dict[Any, list[BillRow]]:
+        found = defaultdict(list)
+        for row in self.rows if self.payer in self.by else ():
+            found[row.key[self.by.index(self.payer)]].append(row)
+        return found
+
+    def _numbers(self) -> dict[RowKey, str]:
+        rows = self.rows_by_payer()
+        return {tuple(row.key): it.number for it in self.invoices for row in rows[it.payer]}
+
+    def table(self, numbered: bool = False) -> Table:
+        """A row for each key, which has its invoice's number if `numbered`."""
+        figures: dict[RowKey, Row] = {tuple(row.key): {**row.costs, **row.quantities} for row in self.rows}
+        for key, number in self._numbers().items() if numbered else ():
+            figures[key][INVOICE] = number
+        return cost_table(self.grouping, figures, self.currency, self.has_co2)
+
+    def lines_table(self) -> Table:
+        """Every row of the bill as its lines, with a subtotal for each value of the first key."""
+        grouping, numbers = self.grouping, self._numbers()
+        by_key, first = {tuple(row.key): row for row in self.rows}, grouping.columns([])[0]
+        lines: list[Row] = []
+        subtotals: defaultdict[str, Decimal] = defaultdict(Decimal)
+        for row in self.table().rows:
+            key = tuple(row[it.field] for it in grouping.keys)
+            shared = {**grouping.cells(key), "Currency": self.currency, INVOICE: numbers.get(key)}
+            lines += [{**shared, **to_builtins(it, builtin_types=[Decimal])} for it in by_key[key].lines]
+            subtotals[first.text(row)] += row["CostTotal"]
+        title = f"Invoice by {grouping.title}" + (f", in {self.currency}" if self.currency else "")
+        return summed_table(title, grouping.columns(_LINE_COLUMNS), lines)._replace(
+            subtotals=[
+                {**grouping.label(name), "Kind": "subtotal", "Amount": amount}
+                for name, amount in subtotals.items()
+                if len(subtotals) > 1
+            ]
+        )
+
+    def pages(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each invoice's file name, and the values for its template. None of them names another payer."""
+        whole, rows = self.lines_table(), self.rows_by_payer()
+        [key] = Grouping([self.payer]).keys
+        columns = [column for column in whole.columns if column.field != key.field]
+        lines = defaultdict(list)
+        for line in whole.rows:
+            lines[line[key.field]].append(line)
+        for invoice in self.invoices:
+            name = key.missing if invoice.payer is None else str(invoice.payer)
+            own, total = rows[invoice.payer], total_of(rows[invoice.payer])
+            appendix = [
+                {
+                    "Item": it.item,
+                    "Since": it.since,
+                    "Until": it.until,
+                    "GPUHours": it.hours,
+                    "Amount": it.amount,
+                }
+                for it in invoice.appendix
+            ]
+            values = {
+                "title": f"GPU invoice for {name}",
+                "warnings": invoice.cautions,
+                "facts": [
+                    ("Number", invoice.number),
+                    (key.field, name),
+                    ("Period", self.period),
+                    *_facts(own),
+                ],
+                "total": f"{money(total)} {self.currency or ''}".strip(),
+                "tables": [
+                    summed_table("Lines", columns, lines[invoice.payer]),
+                    summed_table("Appendix: jobs and leases", _APPENDIX_COLUMNS, appendix),
+                ],
+            }
+            yield file_name(invoice.payer), values
+
+
+def total_of(rows: Iterable[BillRow]) -> Decimal:
+    return sum((row.costs["CostTotal"] for row in rows), ZERO)
+
+
+def _facts(rows: Sequence[BillRow]) -> Iterator[tuple[str, str]]:
+    def summed(field: str) -> float:
+        return sum(row.quantities[field] or 0 for row in rows)
+
+    yield "GPU-hours", hours(summed("GPUHoursCharged"))
+    if summed("EnergyKWh"):
+        has_co2 = all(row.quantities["CO2Kg"] is not None for row in rows)
+        co2 = f", or {hours(summed('CO2Kg'))} kg of CO₂" if has_co2 else ""
+        yield "Measured energy", f"{hours(summed('EnergyKWh'))} kWh{co2}"
+
+
+def summed_table(title: str, columns: Sequence[Column], lines: list[Row]) -> Table:
+    """A table with the total of its `Amount`. It shows `Terms` only if a line has some."""
+    has_terms = any(line.get("Terms") for line in lines)
     columns = [it._replace(title=None) if it.field == "Terms" and not has_terms else it for it in columns]
     total = {**{column.field: "" for column in columns if not column.numeric}, columns[0].field: "TOTAL"}
-    amount = sum((line["Amount"] for line in lines), Decimal("0.00"))
+    amount = sum((line["Amount"] for line in lines), ZERO)
     return Table(title, columns, lines, {**total, "Amount": amount}, "There is nothing to charge.")
 
 
-def invoices(bill: Bill) -> Iterator[Invoice]:
-    """One for each payer. The bill's grouping must have the payer's key."""
-    whole, payer, index = invoice_table(bill), bill.payer, bill.grouping.keys.index(bill.payer)
-    lines: defaultdict[Any, list[Row]] = defaultdict(list)
-    charges: defaultdict[Any, list[Charge]] = defaultdict(list)
-    for line in whole.rows:
-        lines[line[payer.field]].append(line)
-    for key, found in bill.charges.items():
-        charges[key[index]] += found
-    columns = [column for column in whole.columns if column.field != payer.field]
-    for value, own in lines.items():
-        table = _table("Lines", columns, own)
-        figures = {**priced(charges[value]), "CostTotal": (table.total or {})["Amount"]}
-        yield Invoice(payer.missing if value is None else str(value), file_name(value), figures, table)
+def period_name(period: Period) -> str:
+    """Such as 2027-03 for a calendar month, and for another period its start."""
+    if not math.isfinite(period.since):
+        return "undated"
+    is_month = period == (month_start(period.since), month_start(period.since, 1))
+    start = datetime.fromtimestamp(period.since)
+    return f"{start:%Y-%m}" if is_month else f"{start:%Y-%m-%dT%H%M%S}".removesuffix("T000000")
+
+
+def issue(
+    bill: Bill, table: AllocationTable, adjustments: Sequence[Adjustment] = (), is_draft: bool = True
+) -> IssuedBill:
+    """The lines and invoices of a bill that was settled on this table. The invoices lack their appendices."""
+    covered = table.coverage.complete() or bill.period
+    period = Period(*(asked if math.isfinite(asked) else found for asked, found in zip(bill.period, covered)))
+    issued = IssuedBill(
+        period_name(period),
+        " to ".join(map(show_time, period)) if all(map(math.isfinite, period)) else "undated",
+        bill.grouping.names,
+        bill.grouping.depth,
+        bill.payer.name,
+        bill.rates.currency,
+        bill.rates.has_co2,
+        [_row(key, charges) for key, charges in bill.charges.items()],
+        [],
+        [],
+    )
+    _add_adjustments(issued, adjustments)
+    general = ["this invoice is partial: the history has gaps"] * bool(table.coverage.gaps)
+    general += ["jobs that were still in the queue are not on it"] * (not table.coverage.has_queue)
+    general += ["leases are not on it"] * (not table.has_reserved)
+    of_runs = warnings_by(table.database, *bill.by_payer.sql(table)) if issued.payer in issued.by else {}
+    of_runs = {bill.by_payer.decoded([payer])[0]: found for payer, found in of_runs.items()}
+    payers = sorted(issued.rows_by_payer().items(), key=lambda it: (str(it[0]), repr(it[0])))
+    for number, (payer, rows) in enumerate(payers, 1):
+        has_tiers = any(len(it.rate.tiers) > 1 for row in rows for it in bill.charges.get(tuple(row.key), ()))
+        own = [*of_runs.get(payer, ()), *bill.cautions.get(payer, ())]
+        own += [PRORATED] * (has_tiers and bill.pricing.prorated)
+        issued.invoices.append(
+            Invoice(payer, f"{'draft-' * is_draft}{issued.name}-{number:04}", [*general, *own], [])
+        )
+    return issued
+
+
+def _row(key: Sequence[Any], charges: Sequence[Charge]) -> BillRow:
+    quantities = priced(charges)
+    costs = {field: quantities.pop(field) for field in list(quantities) if field.startswith("Cost")}
+    return BillRow(list(key), costs, quantities, list(_lines(charges, costs["CostTotal"])))
+
+
+def _add_adjustments(issued: IssuedBill, adjustments: Sequence[Adjustment]) -> None:
+    """Adds a line for each, to the row that has its payer and no other key."""
+    spellings = {issued.payer_key(payer): payer for payer in issued.rows_by_payer()}
+    rows = {tuple(row.key): row for row in issued.rows}
+    for bill, payer, amount in ((it.bill, it.payer, it.amount) for it in adjustments):
+        payer = spellings.setdefault(issued.payer_key(payer), payer)
+        key = tuple(payer if name == issued.payer else None for name in issued.by)
+        row = rows.setdefault(key, _row(key, []))
+        row.lines.append(Line("adjustment", Decimal(1), amount, amount, f"changes to {bill}"))
+        row.costs.update({it: row.costs.get(it, ZERO) + amount for it in (ADJUSTMENT, "CostTotal")})
+        issued.adjustments.append(Adjustment(bill, payer, amount))
+    issued.rows = list(rows.values())
+    for row in issued.rows if adjustments else ():
+        row.costs.setdefault(ADJUSTMENT, ZERO)
+
+
+def create_items(bill: Bill, table: AllocationTable) -> None:
+    """Creates the table `items`, of what each job and lease of a settled bill cost."""
+    bill.pricing.create_priced_view()
+    table.database.execute_file(__package__, "items.sql")
+
+
+def item_name(job_id: str | None, schedd: str | None, lease: int | None) -> str:
+    return f"lease {lease}" if lease is not None else f"job {job_id}" + (f" on {schedd}" if schedd else "")
+
+
+def add_appendices(issued: IssuedBill, bill: Bill, table: AllocationTable) -> None:
+    """Gives each invoice the list of its jobs and leases, which adds up to its total."""
+    create_items(bill, table)
+    found: defaultdict[Any, list[AppendixLine]] = defaultdict(list)
+    items = table.database.stream(
+        """SELECT payer, count(*), min(job_id), min(schedd), min(lease), min(since), max(until), fsum(hours),
+            sum(cost)
+        FROM (
+            SELECT *, row_number() OVER (
+                PARTITION BY payer ORDER BY lease ISNULL, cost DESC, global_job_id, lease) AS rank
+            FROM items)
+        GROUP BY payer, least(rank, ?) ORDER BY payer, count(*) > 1, min(lease), min(since), min(rank)""",
+        MOST_ITEMS,
+    )
+    for payer, own in groupby(items, itemgetter(0)):
+        lines, so_far = found[bill.by_payer.decoded([payer])[0]], ZERO
+        for _, count, *ids, since, until, held, cost in own:
+            # Rounding the running sum keeps many small amounts from drifting.
+            amount, so_far = cents(so_far + cost) - cents(so_far), so_far + cost
+            name = item_name(*ids) if count == 1 else f"{count:,} more, which cost less each"
+            times = (it and show_time(it) for it in (since, until))
+            lines.append(AppendixLine(name, amount, held, *times))
+    rows = issued.rows_by_payer()
+    for invoice in issued.invoices:
+        carried = (it for it in issued.adjustments if it.payer == invoice.payer)
+        lines = [*found[invoice.payer], *(AppendixLine(f"changes to {it.bill}", it.amount) for it in carried)]
+        left = total_of(rows[invoice.payer]) - sum(line.amount for line in lines)
+        invoice.appendix = [*lines, *[AppendixLine("rounding", left)] * bool(left)]
 
 
 def file_name(payer: Any) -> str:
@@ -95,7 +338,7 @@ def file_name(payer: Any) -> str:
     return f"{plain or 'payer'}+{hashlib.sha256(ascii(payer).encode()).hexdigest()[:12]}.html"
 
 
-def _lines(charges: Sequence[Charge], total: Decimal) -> Iterator[Row]:
+def _lines(charges: Sequence[Charge], total: Decimal) -> Iterator[Line]:
     left = total
     for charge in sorted(charges, key=lambda it: (it.rate.line, it.kind == ENERGY, it.tier, it.kind)):
         quantity = in_units(charge.quantity, charge.kind).quantize(_QUANTUM, context=EXACT)
@@ -104,25 +347,18 @@ def _lines(charges: Sequence[Charge], total: Decimal) -> Iterator[Row]:
         amount = cents(EXACT.multiply(quantity, charge.price))
         left = EXACT.subtract(left, amount)
         hour = "slice-hour" if charge.rate.pattern.profile else "GPU-hour"
-        yield {
-            "Item": "any GPU" if charge.rate.pattern == ("*", None) else charge.rate.name,
-            "Kind": _KINDS[charge.kind],
-            "Terms": ", ".join(_terms(charge)) or None,
-            "Quantity": quantity,
-            "Unit": "kWh" if charge.kind == ENERGY else hour,
-            "Rate": cents(charge.price) if cents(charge.price) == charge.price else charge.price,
-            "Amount": amount,
-        }
+        yield Line(
+            _KINDS[charge.kind],
+            quantity,
+            cents(charge.price) if cents(charge.price) == charge.price else charge.price,
+            amount,
+            "any GPU" if charge.rate.pattern == ("*", None) else charge.rate.name,
+            ", ".join(_terms(charge)) or None,
+            "kWh" if charge.kind == ENERGY else hour,
+        )
     # The bill rounds once for each kind of time, and so can differ from the rounded lines.
     if left:
-        nothing = dict.fromkeys(["Item", "Terms", "Unit"])
-        yield {
-            **nothing,
-            "Kind": "rounding",
-            "Quantity": Decimal(int(left / CENT)),
-            "Rate": CENT,
-            "Amount": left,
-        }
+        yield Line("rounding", Decimal(int(left / CENT)), CENT, left)
 
 
 def _terms(charge: Charge) -> Iterator[str]:

@@ -11,6 +11,6 @@ WITH rated AS (
         AND c.model IS NOT DISTINCT FROM b.model AND c.profile IS NOT DISTINCT FROM b.profile),
 bounded AS (
     SELECT *, lead(floor, 1, 'inf'::DOUBLE) OVER (PARTITION BY rate, month ORDER BY tier) AS ceiling FROM tiers)
-SELECT payer, model, profile, span_since, rated.rate, by_slice, tier,
+SELECT payer, model, profile, span_since, rated.rate, by_slice, tier, price,
     if(seconds > 0, greatest(least(seconds, ceiling) - floor, 0) / seconds, 0) AS tier_part
 FROM rated JOIN bounded ON bounded.rate = rated.rate AND bounded.month IS NOT DISTINCT FROM rated.month;

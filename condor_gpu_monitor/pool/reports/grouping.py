@@ -36,6 +36,7 @@ KEYS = {
         Key("schedd", "Schedd", "(unknown)", "schedd"),
         Key("job", "JobId", "(none)", "job_id"),
         Key("lease", "Lease", "(none)", "lease"),
+        Key("outcome", "Outcome", "(none)", "outcome"),
         Key("machine", "Machine", "(unknown)", "machine"),
         Key("model", "Model", "(unknown)", "model_name"),
         Key("gpu", "GPU", "(unknown)", "gpu"),
@@ -43,7 +44,7 @@ KEYS = {
         Key("month", "Month", "(undated)", "month"),
     )
 }
-_OF_A_RUN = "owner", "group", "project", "schedd", "machine"
+_OF_A_RUN = "owner", "group", "project", "schedd", "outcome", "machine"
 _DATE_FORMS = {"day": "%Y-%m-%d", "month": "%Y-%m"}
 MOST_KEYS = 8
 
@@ -132,10 +133,14 @@ class Grouping:
         """The keys' columns, and then `figures`."""
         for name in {key.field for key in self.keys} & {column.field for column in figures}:
             raise UserError(f"--by can't take the attribute {name}, since the report has such a field")
-        return [*(Column(key.field, key.field.upper(), missing=key.missing) for key in self.keys), *figures]
+        keys = [Column(key.field, key.field.upper(), missing=key.missing) for key in self.keys]
+        ids = id_fields(None) if "job" in self.names else {}
+        return [*keys, *(Column(field) for field in ids if field not in self.names), *figures]
 
     def cells(self, key: Sequence[Any]) -> Row:
-        return {it.field: value for it, value in zip(self.keys, key)}
+        """The keys' fields, for a row with these values."""
+        cells = {it.field: value for it, value in zip(self.keys, key)}
+        return {**id_fields(cells["JobId"]), **cells} if "job" in self.names else cells
 
     def label(self, text: str) -> Row:
         """The keys' cells in a row of totals."""
@@ -183,6 +188,13 @@ class Grouping:
             for name in self.attributes
             if rows and all(row[name] is None for row in rows)
         ]
+
+
+def id_fields(job_id: str | None, prefix: str = "") -> Row:
+    """`ClusterId` and `ProcId` of a job's id, which a spreadsheet would read as a decimal fraction."""
+    found = re.fullmatch(r"(\d{1,19})\.(\d{1,19})", job_id or "", re.ASCII)
+    cluster, proc = map(int, found.groups()) if found else (None, None)
+    return {f"{prefix}ClusterId": cluster, f"{prefix}ProcId": proc}
 
 
 def _getter(fields: Sequence[str]) -> Callable[[JobRun], tuple[Any, ...]]:

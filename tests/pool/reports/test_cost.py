@@ -3,10 +3,7 @@
 from decimal import Decimal
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from condor_gpu_monitor.pool.reports.occupancy import Hold, seconds_charged
 from tests.pool.reports.ads import A100, T4, gpu, job, native, restarted, stock
 
 COSTS = "CostUsed", "CostIdle", "CostUnmeasured", "CostReservedIdle", "CostEnergy", "CostTotal"
@@ -227,17 +224,3 @@ def test_rates_as_spreadsheets_save_them(command, rates):
 def test_bad_rates_are_named(command, rates, cause):
     result = bill(command, [job(1)], rates)
     assert (result.code, result.out) == (1, "") and cause in result.err
-
-
-HOLDS = st.tuples(st.integers(0, 20), st.integers(1, 10), st.integers(0, 2), st.sampled_from([1, 0.5, 0.25]))
-
-
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
-@given(st.lists(HOLDS, max_size=8))
-def test_each_second_of_a_device_is_charged_once(drawn):
-    holds = sorted(Hold(start, start + length, rank, part, None) for start, length, rank, part in drawn)
-    charged = list(seconds_charged(holds))
-    for rank in range(3):
-        claims = (sum(h.part for h in holds if h.rank <= rank and h.start <= t < h.end) for t in range(30))
-        paid = sum(hold.part * seconds for hold, seconds in charged if hold.rank <= rank)
-        assert paid == pytest.approx(sum(min(claim, 1) for claim in claims))

@@ -61,6 +61,13 @@ def test_suspended_time_is_not_charged_and_the_job_that_ran_meanwhile_pays_in_fu
     assert "3.00 GPU-hours were spent suspended, and are not charged" in result.err
 
 
+def test_a_suspended_job_pays_for_its_energy_and_none_is_lost_between_days(command):
+    paused = {"hours": 10, "CumulativeSuspensionTime": 3 * 3600, "GPUsEnergyUsage": 7 * 3.6e6}
+    ads = [job(1, **paused), job(2, at=43, **paused)]
+    days = bill(command, ads, "Model,PerHour,PerKWh\n*,0,1\n", "--by", "day").by("Day", "CostTotal")
+    assert list(days.values()) == [("7.00",), ("3.50",), ("3.50",)]
+
+
 def test_another_schedd_s_job_keeps_a_lease_from_being_idle(command):
     command.lease("user2", "GPU-00000001", "2026-03-01", "2026-03-01T10:00")
     ads = [job(1, hours=10), job(1, "user2", hours=10, gpus=[gpu(0.5, 1)], GlobalJobId="ap2#1.0#1")]

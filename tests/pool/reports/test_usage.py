@@ -38,13 +38,14 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("by", ["owner", "group", "project", "machine", "model", "day"])
-@pytest.mark.parametrize("case", CASES)
-def test_hours(command, case, by):
-    ad, expected = CASES[case]
-    assert list(command.report("usage", [ad], "-json", "--by", by).by(by.title()).values()) == [
-        approx(expected)
+@pytest.mark.parametrize("by", ["owner", "owner,group,project,machine,model,day"])
+def test_hours(command, by):
+    ads = [
+        {**ad, "Owner": case, "GlobalJobId": f"ap{number}#1.0#1", "LastRemoteHost": f"slot1@node{number}"}
+        for number, (case, (ad, _)) in enumerate(CASES.items(), 1)
     ]
+    expected = {case: approx(hours) for case, (_, hours) in CASES.items()}
+    assert command.report("usage", ads, "-json", "--by", by).by("Owner") == expected
 
 
 def test_jobs_that_held_no_gpu_have_no_row(command):
@@ -246,14 +247,14 @@ def test_the_table_has_a_total_and_the_period(command):
     assert lines[-1] == "Covers 2026-03-01 00:00 UTC to 2026-03-01 03:00 UTC, from history."
 
 
-@pytest.mark.parametrize("name", ["=1+1", "@SUM(A1)", 'a,"b"', "\x1b[2Jx", "é\\"])
-def test_names_stay_text(command, name):
-    ads = [job(1, name)]
-    assert list(command.report("usage", ads, "--json").by("Owner")) == [name]
+def test_names_stay_text(command):
+    names = ["=1+1", "@SUM(A1)", 'a,"b"', "\x1b[2Jx", "é\\", "x'); --"]
+    ads = [job(number, name) for number, name in enumerate(names, 1)]
+    assert set(command.report("usage", ads, "--json").by("Owner")) == set(names)
     assert "\x1b" not in command.report("usage", ads).out
-    (row,) = csv.DictReader(io.StringIO(command.report("usage", ads, "--csv").out))
-    spelled = name.replace("\x1b", "\\x1b")
-    assert (row["Owner"], row["GPUHoursUsed"]) == ("'" * (name[0] in "=@") + spelled, "0.5")
+    rows = csv.DictReader(io.StringIO(command.report("usage", ads, "--csv").out))
+    spelled = ["'" * (name[0] in "=@") + name.replace("\x1b", "\\x1b") for name in names]
+    assert {row["Owner"]: row["GPUHoursUsed"] for row in rows} == dict.fromkeys(spelled, "0.5")
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)

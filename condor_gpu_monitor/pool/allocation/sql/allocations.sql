@@ -6,6 +6,8 @@
 --   held          used + idle + unmeasured; 0 for a lease
 --   suspended     the part of `unmeasured` in which the job was suspended
 --   reserved      the seconds of a lease's GPUs with no job; 0 for a run
+--   down          the seconds of a lease's GPUs that were down or in quarantine; such a row is not `selected`
+--   lost          the part of `held` whose work HTCondor did not commit, which is the end of a run
 --   joules        the measured energy; `without_energy` has the seconds that lack a figure for it
 --   charged       the part of this row that its holder pays for, from 0 to 1
 --   gpus          the number of devices that the row stands for
@@ -24,8 +26,13 @@ SELECT h.* EXCLUDE (since, until, gpus, wait),
     h.gpus * coalesce(fraction * p.measured * p.average, run_measured * h.average, 0) AS used,
     h.gpus * greatest(coalesce(fraction * p.measured * (1 - p.average), run_measured * (1 - h.average)), 0) AS idle,
     greatest(held - used - idle, 0) AS unmeasured,
-    h.gpus * coalesce(fraction * p.suspended, run_suspended) AS suspended,
+    h.gpus * coalesce(fraction * piece_suspended, run_suspended) AS suspended,
     0::DOUBLE AS reserved,
+    0::DOUBLE AS down,
+    started + (ended - started) * run_committed / greatest(run_seconds, 1e-9) AS committed_until,
+    if(outcome IS NOT DISTINCT FROM 'running', 0, held * least(1,
+        greatest(coalesce(p.until, h.until) - committed_until, 0)
+            / (coalesce(p.until, h.until) - coalesce(p.since, h.since)))) AS lost,
     -- The timeline has no power, so energy is divided by the time in which the job was not suspended.
     if(run_suspended > 0, (held - suspended) / h.gpus / greatest(run_seconds - run_suspended, 1e-9), part_of_run)
         AS part_of_energy,
@@ -45,18 +52,25 @@ FROM vacancies
 WHERE greatest(since, getvariable('certain').since) < least(until, getvariable('certain').until);
 
 CREATE TABLE lease_allocations AS
-SELECT *, gpus * (until - since) AS reserved, true AS selected, false AS flocked, 1 AS part, 1 AS charged,
+SELECT * EXCLUDE (gpus_down), gpus * (until - since) AS reserved, gpus_down * (until - since) AS down,
+    gpus > 0 AS selected, false AS flocked, 1 AS part, 1 AS charged, 0 AS lost,
     0 AS held, 0 AS used, 0 AS idle, 0 AS unmeasured, 0 AS suspended, 0 AS joules, 0 AS without_energy, 0 AS runs
 FROM cut_at_spans('certain_vacancies');
 
--- Each owner, group, project and machine has one spelling. Runs without dates have no span.
+-- Each owner, group, project and machine has one spelling.
+CREATE MACRO respelled(relation) AS TABLE
+SELECT * REPLACE (
+    coalesce(getvariable('spellings').owner[owner], owner) AS owner,
+    coalesce(getvariable('spellings').acct_group[acct_group], acct_group) AS acct_group,
+    coalesce(getvariable('spellings').project[project], project) AS project,
+    coalesce(getvariable('spellings').machine[machine], machine) AS machine)
+FROM query_table(relation);
+
+-- Runs without dates have no span.
 CREATE VIEW allocations AS
-SELECT a.* REPLACE (
-        coalesce(getvariable('spellings').owner[a.owner], a.owner) AS owner,
-        coalesce(getvariable('spellings').acct_group[a.acct_group], a.acct_group) AS acct_group,
-        coalesce(getvariable('spellings').project[a.project], a.project) AS project,
-        coalesce(getvariable('spellings').machine[a.machine], a.machine) AS machine),
+WITH holders AS (FROM run_allocations UNION ALL BY NAME FROM lease_allocations)
+SELECT a.*,
     span_since, day, month,
     if(profile IS NULL OR contains(model, profile), model, coalesce(model, 'MIG') || ' ' || profile) AS model_name
-FROM (FROM run_allocations UNION ALL BY NAME FROM lease_allocations) a
+FROM respelled('holders') a
 LEFT JOIN span_days ON utc_day = floor(since / 86400)::BIGINT AND span_since <= since AND since < span_until;

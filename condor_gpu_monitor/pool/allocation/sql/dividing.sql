@@ -46,7 +46,7 @@ CREATE TABLE pieces AS SELECT row_number() OVER () AS piece, * FROM cut_at_spans
 -- The pieces with their seconds on one GPU, as apportioning.sql works them out.
 CREATE TABLE apportioned (
     holding HUGEINT, since DOUBLE, until DOUBLE, charged DOUBLE, lease BIGINT, fraction DOUBLE,
-    is_first BOOLEAN, suspended DOUBLE, measured DOUBLE, average DOUBLE);
+    is_first BOOLEAN, piece_suspended DOUBLE, measured DOUBLE, average DOUBLE);
 
 -- A step's two digits in a timeline, as a number from 0 to 1. NULL if they are missing.
 CREATE MACRO timeline_digit(digits, place) AS nullif(instr(

@@ -1,13 +1,14 @@
 -- The first step: each run's hold on each of its devices, within the period. runs.py describes `runs`.
 -- An interval is from `since` up to `until`, in Unix time.
 
--- A run counts for the part of it that lies in the period.
+-- A run counts for the part of it that lies in the period. One without dates counts only if that has no ends.
 CREATE VIEW period_runs AS
 SELECT *,
     greatest(started, getvariable('period').since) AS since,
     least(ended, getvariable('period').until) AS until
 FROM runs
-WHERE ended > getvariable('period').since AND started < getvariable('period').until AND ended > started;
+WHERE ended > getvariable('period').since AND started < getvariable('period').until AND ended > started
+    AND (started > 0 OR NOT getvariable('is_bounded'));
 
 -- A run whose ad names no model gets the model and share that other runs had on the same device.
 CREATE TABLE known_models AS
@@ -56,7 +57,7 @@ JOIN moments USING (segment);
 CREATE TABLE shared_holdings (holding HUGEINT, since DOUBLE, until DOUBLE, charged DOUBLE);
 CREATE TABLE leased_holdings (
     holding HUGEINT, since DOUBLE, until DOUBLE, charged DOUBLE, lease BIGINT, fraction DOUBLE);
--- The number of a lease's GPUs that had no job.
+-- The number of a lease's GPUs that had no job: in a row, either working `gpus` or `gpus_down`.
 CREATE TABLE vacancies (
     reservation INT, lease BIGINT, owner TEXT, acct_group TEXT, project TEXT, machine TEXT, gpu TEXT,
-    model TEXT, profile TEXT, share DOUBLE, since DOUBLE, until DOUBLE, gpus DOUBLE);
+    model TEXT, profile TEXT, share DOUBLE, since DOUBLE, until DOUBLE, gpus DOUBLE, gpus_down DOUBLE);

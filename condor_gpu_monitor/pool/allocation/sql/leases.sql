@@ -1,10 +1,6 @@
 -- Which jobs fill each lease, and which of its GPUs have no job. leases.py makes the tables that this reads.
 -- A reservation is one named GPU of a lease, or its count of one kind. They fill in the order of their ids.
 
--- When each reservation holds, and for how many GPUs. Time that a lease is not to pay for comes off here.
-CREATE VIEW reserved_gpus AS
-SELECT scope, reservation, since, until, gpus FROM reservations;
-
 -- A lease is for its owner's jobs, and for those of its group and that group's subgroups.
 CREATE MACRO is_for(holder_user, holder_group, job_user, job_group) AS
     (job_user != '' AND job_user = holder_user)
@@ -23,16 +19,17 @@ JOIN job_holders j ON j.owner IS NOT DISTINCT FROM h.owner AND j.acct_group IS N
 WHERE started > 0 AND NOT flocked;
 
 -- At each moment, the holder's jobs fill one reservation after another, and no job fills two with one GPU.
--- The relation has rows of reservations and rows of holdings, each with a scope, an interval and GPUs.
--- The result has a row for each holding's part in each lease and outside any, and one for each reservation
--- with the GPUs that are not filled and the `busy` GPUs, anyone's, that could fill it.
+-- The relation has rows of reservations, of holdings and of outages, each with a scope, an interval and GPUs.
+-- The result has a row for each holding's part in each lease and outside any, and one for each reservation.
+-- That has its GPUs that are not filled, and of those that could fill it, the ones that are `busy` with
+-- anyone's jobs and the ones that are `unusable`, which is busy or down.
 CREATE MACRO fill_leases(intervals) AS TABLE
 WITH RECURSIVE
     cut AS MATERIALIZED (FROM segments(intervals)),
-    jobs AS (SELECT * EXCLUDE (reservation) FROM cut WHERE holding IS NOT NULL),
-    supply AS (SELECT segment, reservation, since, until, gpus FROM cut WHERE holding IS NULL),
+    jobs AS (SELECT * EXCLUDE (reservation) FROM cut WHERE reservation IS NULL),
+    supply AS (SELECT segment, reservation, since, until, gpus FROM cut WHERE reservation IS NOT NULL),
     fitting AS MATERIALIZED (
-        SELECT segment, holding, reservation, supply.gpus AS capacity, jobs.gpus,
+        SELECT segment, holding, reservation, supply.gpus AS capacity, jobs.gpus, device,
             is_for(holder_user, holder_group, job_user, job_group) AS is_holders
         FROM jobs JOIN supply USING (segment) JOIN reservations USING (reservation)
         WHERE jobs.machine IS NULL
@@ -62,84 +59,53 @@ GROUP BY ALL
 UNION ALL BY NAME
 SELECT holding, since, until, charged, round(1 - coalesce(taken / gpus, 0), 9) AS fraction
 FROM jobs LEFT JOIN (SELECT segment, holding, sum(taken) AS taken FROM filled GROUP BY ALL) USING (segment, holding)
-WHERE fraction > 0
+WHERE holding IS NOT NULL AND fraction > 0
 UNION ALL BY NAME
 SELECT segment, reservation, since, until, gpus - coalesce(taken, 0) AS unfilled,
-    coalesce(taken, 0) AS taken, coalesce(busy, 0) AS busy
+    coalesce(taken, 0) AS taken, coalesce(busy, 0) AS busy, coalesce(unusable, 0) AS unusable
 FROM supply
 LEFT JOIN (SELECT segment, reservation, sum(taken) AS taken FROM filled GROUP BY ALL) USING (segment, reservation)
-LEFT JOIN (SELECT segment, reservation, sum(gpus) AS busy FROM fitting GROUP BY ALL) USING (segment, reservation);
+LEFT JOIN (
+    SELECT segment, reservation, sum(busy) AS busy, sum(greatest(busy, down)) AS unusable
+    FROM (
+        SELECT segment, reservation, device,
+            sum(if(holding IS NULL, 0, gpus)) AS busy, max(if(holding IS NULL, gpus, 0)) AS down
+        FROM fitting GROUP BY ALL)
+    GROUP BY ALL) USING (segment, reservation);
 
--- First come the runs whose device is known.
+-- First come the runs whose device is known. An outage of a whole machine takes any number of GPUs.
 CREATE TABLE on_leased_devices AS
-SELECT scope, paid_gpus.*
-FROM paid_gpus JOIN (SELECT DISTINCT place, scope FROM fitting_places) USING (place)
-WHERE device IS NOT NULL
-UNION ALL BY NAME FROM reserved_gpus;
+FROM (
+    FROM paid_gpus WHERE device IS NOT NULL
+    UNION ALL BY NAME SELECT *, if(device IS NULL, 'inf'::DOUBLE, 1) AS gpus FROM outages)
+JOIN (SELECT DISTINCT place, scope FROM fitting_places) USING (place)
+UNION ALL BY NAME SELECT scope, reservation, since, until, gpus FROM reservations;
 
-CREATE TABLE first_fill AS FROM fill_leases('on_leased_devices');
+CREATE TABLE fills AS FROM fill_leases('on_leased_devices');
 
--- What the holder doesn't fill is vacant as far as the machine has GPUs of that kind free, and earlier
--- reservations haven't kept them. Other people's jobs have the rest. A machine of unknown size has room.
-CREATE TABLE first_vacancies AS
+-- What the holder doesn't fill is vacant as far as the machine has working GPUs of that kind free, and
+-- earlier reservations haven't kept them. A machine of unknown size has room, unless it is down.
+-- `down` is what would be vacant too, but for outages. Other people's jobs have the rest.
+CREATE TABLE vacant_gpus AS
 WITH wanted AS (
     SELECT f.* EXCLUDE (lease), r.lease, machine, model, profile, is_named, among,
-        if(is_named, greatest(least(unfilled, gpus - busy), 0), unfilled) AS due
-    FROM first_fill f JOIN reservations r USING (reservation))
+        unnest([false, true]) AS with_outages, unnest([busy, unusable]) AS occupied, gpus
+    FROM fills f JOIN reservations r USING (reservation)),
+claimed AS (
+    SELECT *, if(is_named, greatest(least(unfilled, gpus - occupied), 0), unfilled) AS due FROM wanted),
+granted AS (
+    SELECT *, greatest(0, round(CASE
+        WHEN isinf(occupied) THEN 0
+        WHEN is_named OR among IS NULL THEN due
+        ELSE least(due, among - occupied + due - sum(due) OVER (
+            PARTITION BY with_outages, segment, lower(machine), model, profile ORDER BY reservation))
+    END, 9)) AS vacant
+    FROM claimed)
 SELECT reservation, lease, machine, since, until,
-    round(if(is_named OR among IS NULL, due, least(due, among - busy + due - sum(due) OVER (
-        PARTITION BY segment, lower(machine), model, profile ORDER BY reservation))), 9) AS gpus,
-    NOT is_named AND among IS NULL AND busy > taken + 1e-3 AS may_be_crowded
-FROM wanted
-QUALIFY gpus > 1e-3;
-
--- A run whose device is unknown may have been on its holder's lease, which must not pay for that time again.
--- It takes vacant GPUs at the time at which it ran, among the leases of one owner or top-level group.
-CREATE TABLE on_unknown_devices AS
-WITH holders AS (
-    SELECT *, if(holder_group = '', 'user ' || holder_user, split_part(holder_group, '.', 1)) AS holder_scope
-    FROM reservations),
-unplaced AS (FROM paid_gpus WHERE device IS NULL),
-candidates AS (
-    SELECT holding, holder_scope, reservation, h.since, h.until, started, ended, place, u.machine
-    FROM unplaced u JOIN holders h ON job_user = holder_user AND job_user != ''
-    UNION ALL
-    SELECT holding, holder_scope, reservation, h.since, h.until, started, ended, place, u.machine
-    FROM unplaced u JOIN holders h ON split_part(job_group, '.', 1) = holder_scope
-    WHERE is_for('', holder_group, '', job_group)),
-chosen AS (
-    SELECT holding, arg_min(holder_scope, reservation) AS scope FROM candidates
-    WHERE since < ended AND started < until
-        AND (machine IS NULL OR hash(reservation, place) IN (SELECT hash(reservation, place) FROM fitting_places))
-    GROUP BY holding)
-SELECT * FROM chosen JOIN unplaced USING (holding)
-UNION ALL BY NAME
-SELECT holder_scope AS scope, reservation, v.since, v.until, v.gpus
-FROM first_vacancies v JOIN holders USING (reservation)
-WHERE holder_scope IN (SELECT scope FROM chosen);
-
-CREATE TABLE second_fill AS FROM fill_leases('on_unknown_devices');
-
-INSERT INTO leased_holdings
-SELECT holding, since, until, charged, lease, fraction
-FROM (FROM first_fill UNION ALL FROM second_fill)
-WHERE holding IS NOT NULL
-QUALIFY count(lease) OVER (PARTITION BY holding) > 0;
-
--- Adjoining intervals in which nothing changes are one row.
-INSERT INTO vacancies BY NAME
-WITH remaining AS (
-    SELECT reservation, since, until, round(unfilled, 9) AS gpus FROM second_fill WHERE unfilled > 1e-3
-    UNION ALL
-    SELECT reservation, since, until, gpus FROM first_vacancies ANTI JOIN second_fill USING (reservation)),
-chained AS (
-    SELECT *, round(until - sum(until - since) OVER (PARTITION BY reservation, gpus ORDER BY since), 3) AS chain
-    FROM remaining)
-SELECT reservation, lease, owner, acct_group, project, machine, gpu, model, profile, share, merged.*
-    EXCLUDE (reservation, chain)
-FROM (SELECT reservation, gpus, chain, min(since) AS since, max(until) AS until FROM chained GROUP BY ALL) merged
-JOIN reservations USING (reservation);
+    max(vacant) FILTER (with_outages) AS gpus,
+    max(vacant) FILTER (NOT with_outages) - max(vacant) FILTER (with_outages) AS down,
+    bool_or(with_outages AND vacant > 0 AND NOT is_named AND among IS NULL AND busy > taken + 1e-3) AS may_be_crowded
+FROM granted GROUP BY reservation, lease, machine, since, until
+HAVING max(vacant) > 1e-3;
 
 DROP TABLE on_leased_devices;
-DROP TABLE first_fill;
-DROP TABLE second_fill;

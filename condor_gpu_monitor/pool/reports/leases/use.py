@@ -54,6 +54,7 @@ class Use:
         self.reserved = max(window.until - window.since, 0) * len(lease.gpus)
         self.held = self.used = self.idle = 0.0  # by the holder's jobs
         self.vacant: list[tuple[LeasedGpu, float]] = []  # the seconds with no job, by kind of GPU
+        self.down = 0.0  # the seconds with no job in which its GPUs were down or in quarantine
         self.unplaced = False  # A run of the holder's, on GPUs that no ad names, may have been on it.
         self.last_active: float | None = None  # the end of the holder's last busy or unmeasured time
         self.gpus = {gpu.id: gpu for gpu in lease.gpus}
@@ -119,11 +120,13 @@ class LeaseUse:
             use.held, use.used, use.idle, use.unplaced, use.last_active = figures
         for reservation in table.reservations:
             self._uses[reservation.lease.id].gpus.update({gpu.id: gpu for gpu in reservation.gpus})
-        for number, seconds in table.database.stream(
-            "SELECT reservation, fsum(gpus * (until - since)) FROM vacancies GROUP BY ALL ORDER BY ALL"
+        for number, vacant, down in table.database.stream(
+            """SELECT reservation, fsum(gpus * (until - since)), fsum(gpus_down * (until - since))
+            FROM vacancies GROUP BY ALL ORDER BY ALL"""
         ):
             reservation = table.reservations[number]
-            self._uses[reservation.lease.id].vacant.append((reservation.gpus[0], seconds))
+            self._uses[reservation.lease.id].vacant.append((reservation.gpus[0], vacant))
+            self._uses[reservation.lease.id].down += down
         active = [use.lease.id for use in self.uses if use.lease.status(self.now) == "active"]
         for number, since, until, vacant in table.database.stream(
             """SELECT reservation, since, until, gpus FROM vacancies
@@ -196,7 +199,8 @@ class LeaseUse:
                 "GPUHoursUsed": to_hours(use.used),
                 "GPUHoursIdle": to_hours(use.idle),
                 "GPUHoursUnmeasured": to_hours(max(use.held - use.used - use.idle, 0)),
-                "GPUHoursOthers": to_hours(max(round(use.reserved - use.held - vacant, 5), 0)),
+                "GPUHoursOthers": to_hours(max(round(use.reserved - use.held - vacant - use.down, 5), 0)),
+                "GPUHoursDown": to_hours(use.down),
                 "GPUHoursReservedIdle": to_hours(vacant)
                 if self.is_known(use, coverage) or not use.reserved
                 else None,
@@ -212,5 +216,6 @@ class LeaseUse:
             Column("Use", "USE"),
             *(Column(f"GPUHours{kind}", title, hours) for kind, title in zip(kinds, titles)),
             *KIND_COLUMNS,
+            Column("GPUHoursDown", "DOWN" if any(use.down for use in self.uses) else None, hours),
         ]
         return Table("Leases and their use, in GPU-hours", columns, rows, None, "There are no leases.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from condor_gpu_monitor import __version__
 from condor_gpu_monitor.common.inputs.times import show_time
-from condor_gpu_monitor.common.tables.columns import hours, money, percent
+from condor_gpu_monitor.common.tables.columns import percent
 from condor_gpu_monitor.common.tables.text import printable
-from condor_gpu_monitor.pool.billing.cost import Bill
-from condor_gpu_monitor.pool.billing.invoice import Invoice
-from condor_gpu_monitor.pool.history.coverage import Coverage
 from condor_gpu_monitor.pool.reports.job import report as job
 from condor_gpu_monitor.pool.reports.page.course import course_plots
 
@@ -41,30 +37,6 @@ def job_page(report: job.JobReport, now: float) -> str:
         meters=[("Latest run", job.bars(report)), ("Use of each GPU", each_gpu)],
         advice=report["Advice"],
         tables=job.tables(report),
-    )
-
-
-def invoice_page(invoice: Invoice, bill: Bill, coverage: Coverage, now: float) -> str:
-    """It names no other payer, and so has none of the bill's warnings."""
-    figures, covered = invoice.figures, coverage.complete() or bill.period
-    ends = [asked if math.isfinite(asked) else found for asked, found in zip(bill.period, covered)]
-    facts = [
-        (bill.payer.field, invoice.payer),
-        ("Period", " to ".join(map(show_time, ends)) if all(map(math.isfinite, ends)) else "undated"),
-        ("GPU-hours", hours(figures["GPUHoursCharged"])),
-    ]
-    if figures["EnergyKWh"]:
-        co2 = f", or {hours(figures['CO2Kg'])} kg of CO₂" if figures["CO2Kg"] is not None else ""
-        facts.append(("Measured energy", f"{hours(figures['EnergyKWh'])} kWh{co2}"))
-    return render(
-        "invoice.html",
-        now,
-        title=f"GPU invoice for {invoice.payer}",
-        statement="",
-        warnings=["this invoice is partial: the history has gaps"] if coverage.gaps else [],
-        facts=facts,
-        total=f"{money(figures['CostTotal'])} {bill.rates.currency or ''}".strip(),
-        tables=[invoice.lines],
     )
 
 

@@ -17,7 +17,7 @@ from condor_gpu_monitor.common.tables.columns import (
 )
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
 from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.history.run import JobRun
+from condor_gpu_monitor.pool.history.run import JobRun, Outcome
 from condor_gpu_monitor.pool.reports.grouping import Grouping
 
 HOURS_COLUMNS = [
@@ -26,6 +26,12 @@ HOURS_COLUMNS = [
     Column("GPUHoursIdle", "IDLE", hours),
     Column("GPUHoursUnmeasured", "UNMEASURED", hours),
 ]
+_LOSSES = {"GPUHoursLost": "LOST", "GPUHoursLostToEviction": "BY-EVICTION", "GPUHoursFailed": "FAILED"}
+_SUMS = {
+    **{name: name for name in ("held", "used", "idle", "runs", "lost")},
+    "evicted": f"if(outcome = '{Outcome.EVICTED}', lost, 0)",
+    "failed": f"if(outcome = '{Outcome.FAILED}', held, 0)",
+}
 
 
 class Tally:
@@ -77,31 +83,36 @@ def usage_table(table: AllocationTable, grouping: Grouping) -> Table:
     # A run may be in several rows, and counts in each of them, but only once in a total.
     divided = {"model", "gpu", "day", "month", "lease"}.intersection(grouping.names)
     selected = "FROM allocations WHERE selected AND run NOTNULL GROUP BY ALL"
-    sums = "fsum(held) AS held, fsum(used) AS used, fsum(idle) AS idle, sum(runs) AS runs"
     named = ", ".join(f"{key} AS key_{number}" for number, key in enumerate(keys))
+    sums = ", ".join(f"fsum({seconds}) AS {name}" for name, seconds in _SUMS.items())
     query = f"SELECT {named}, {sums}, sum(runs) {selected}"
     if divided:
-        query = f"""SELECT COLUMNS('^key_'), {sums}, sum(stands_for)
+        query = f"""SELECT COLUMNS('^key_'), {", ".join(f"fsum({name})" for name in _SUMS)}, sum(stands_for)
             FROM (SELECT {named}, run, stands_for, {sums} {selected}) GROUP BY ALL"""
     totals, rows = {}, []
     for row in table.database.stream(query):
         key, (*amounts, runs) = grouping.decoded(row), row[len(keys) :]
         totals[key] = amounts
-        rows.append({**grouping.cells(key), **usage_figures([(*amounts[:-1], runs)])})
+        rows.append({**grouping.cells(key), **_figures([amounts]), "Runs": runs})
     grouping.sort(rows, lambda row: row["GPUHoursAllocated"])
     table.coverage.notes += grouping.warnings(rows)
+    total = _figures(totals.values())
     figures = [*HOURS_COLUMNS, Column("Utilization", "USE", percent), count_column("Runs", "RUNS")]
+    figures += [Column(field, title if total[field] else None, hours) for field, title in _LOSSES.items()]
     return Table(
         f"GPU-hours by {grouping.title}",
         grouping.columns(figures),
         rows,
-        {**grouping.label("TOTAL"), **usage_figures(totals.values())},
+        {**grouping.label("TOTAL"), **total},
         "No job held a GPU.",
-        [
-            {**label, **usage_figures(totals[it] for it in members)}
-            for label, members in grouping.families(totals)
-        ],
+        [{**label, **_figures(totals[it] for it in members)} for label, members in grouping.families(totals)],
     )
+
+
+def _figures(parts: Iterable[Sequence[float]]) -> Row:
+    """The figures of one row, from parts that each have the values of `_SUMS`."""
+    sums = list(map(math.fsum, zip([0] * len(_SUMS), *parts)))
+    return {**usage_figures([sums[:4]]), **dict(zip(_LOSSES, map(to_hours, sums[4:])))}
 
 
 def usage_figures(parts: Iterable[Sequence[float]]) -> Row:
