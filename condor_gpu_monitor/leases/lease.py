@@ -12,7 +12,6 @@ from condor_gpu_monitor.common.names import (
     ModelPattern,
     board_of,
     group_key,
-    machine_key,
     model_words,
     owner_key,
     project_key,
@@ -25,7 +24,6 @@ MAX_NAME = 255
 MAX_REASON = 2000
 MAX_GPUS = 256
 _ANY = "any-"
-host_key = machine_key
 
 # A model and a slice's profile.
 Kind = tuple[Optional[str], Optional[str]]

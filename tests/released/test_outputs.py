@@ -31,6 +31,8 @@ def narrowed(new, old):
 
 
 def compare_json(new, old):
+    """A submit line for memory has gained its unit."""
+    old = re.sub(r'(gpus_minimum_memory = \d+)"', r'\1MB"', old)
     assert narrowed(json.loads(new), json.loads(old)) == json.loads(old)
 
 

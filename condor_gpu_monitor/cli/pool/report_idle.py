@@ -8,15 +8,18 @@ import time
 from condor_gpu_monitor.cli.pool import report_options as options
 from condor_gpu_monitor.cli.pool.report_output import print_report
 from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.pool.allocation.table import allocation_table
 from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.reports.idle.claim import IdleRules
-from condor_gpu_monitor.pool.reports.idle.gather import idle_now, idle_over
+from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
+from condor_gpu_monitor.pool.reports.idle.gather import idle_now
+from condor_gpu_monitor.pool.reports.idle.period import idle_over_period
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.job_options(parser)
     options.leases_option(parser)
     options.rates_option(parser)
+    options.grouping_options(parser, "owner")
     options.form_options(parser)
     parser.add_argument(
         "--for",
@@ -65,7 +68,7 @@ def _percentage(text: str) -> float:
 
 def run(arguments: argparse.Namespace) -> int:
     now = time.time()
-    rules = IdleRules(arguments.below, arguments.starting, arguments.longer_than, arguments.every_hour)
+    rules = IdleRules(arguments.below, arguments.starting, arguments.longer_than)
     rates, leases, period = (
         options.rates_of(arguments),
         options.leases_of(arguments),
@@ -76,9 +79,21 @@ def run(arguments: argparse.Namespace) -> int:
             raise UserError("give either --for or --since")
         period = Period(max(min(period.until, now) - arguments.last, 0), period.until)
     sources = options.sources_of(arguments, ask_startds=not arguments.collector_only)
-    if period != Period() or arguments.history_file:
-        table, statement, coverage = idle_over(sources, period, leases, rules, rates, now)
-    else:
+    if period == Period() and not arguments.history_file:
+        if arguments.by or arguments.roll_up or arguments.every_hour:
+            raise UserError("--by, --roll-up and --every-hour are for a period: add one, such as --for 30d")
         table, statement, coverage = idle_now(sources, leases, rules, rates, now)
-    print_report(table, arguments.form, statement, coverage)
+        print_report(table, arguments.form, statement, coverage)
+        return 0
+    history, grouping = sources.history(period), options.grouping_of(arguments)
+    with allocation_table(
+        history,
+        sources.leases_to_count(leases, history.coverage.notes),
+        attributes=grouping.attributes,
+        daily="day" in grouping.names,
+        cuts=rates.changes if rates else (),
+        now=now,
+    ) as allocations:
+        table = idle_over_period(allocations, grouping, rates, sources.options, rules, arguments.every_hour)
+    print_report(table, arguments.form, history.coverage.statement(), history.coverage)
     return 0

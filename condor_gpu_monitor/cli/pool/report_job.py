@@ -5,17 +5,20 @@ from __future__ import annotations
 import argparse
 import sys
 import textwrap
+from contextlib import ExitStack
+from typing import cast
 
 from condor_gpu_monitor.cli.pool import report_options as options
 from condor_gpu_monitor.cli.pool.report_output import print_item, print_json, warn
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.tables.columns import Row, Table
+from condor_gpu_monitor.common.tables.columns import Column, Row, Table
 from condor_gpu_monitor.common.tables.text import printable
-from condor_gpu_monitor.common.tables.writers import as_text, write_table
+from condor_gpu_monitor.common.tables.writers import as_text, json_encoder, write_json, write_table
 from condor_gpu_monitor.pool.reports.job import drawing, sweep_views
 from condor_gpu_monitor.pool.reports.job import report as job
-from condor_gpu_monitor.pool.reports.job.gather import Search
+from condor_gpu_monitor.pool.reports.job.gather import JobSearch
 from condor_gpu_monitor.pool.reports.job.selection import Wanted
+from condor_gpu_monitor.pool.reports.job.sweep import JOB_FIELDS, Sweep
 from condor_gpu_monitor.pool.reports.job.watch import NotQueued
 
 BAR_WIDTH = 30
@@ -43,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_interval,
         default=10,
         metavar="SECONDS",
-        help="the time between the watch's looks (default: 10)",
+        help="the time between the watch's polls (default: 10)",
     )
 
 
@@ -71,25 +74,34 @@ def run(arguments: argparse.Namespace) -> int:
             if arguments.form != "text" or not wanted:
                 raise
             warn([f"{error}, so the history is read"])
-    search = Search(options.sources_of(arguments, both=True), wanted)
-    if arguments.timeline:
-        return _print_timeline(search, arguments.form)
-    sweep = search.sweep() if search.is_sweep or arguments.form == "csv" else None
-    first = search.first_job() if arguments.form == "json" or not sweep else job.JobReport()
-    warn(search.notes)
-    if arguments.form == "json":
-        # Scripts that give a cluster have always had its first job.
-        print_json({**first, **({"Sweep": sweep} if sweep else {})})
-    elif not sweep:
-        print_job(first)
-    elif arguments.form == "csv":
-        write_table(sweep_views.each_job(sweep), "csv")
-    else:
-        print_sweep(sweep)
+    with ExitStack() as cleanup:
+        search = JobSearch(options.sources_of(arguments, both=True), wanted, cleanup)
+        (_print_timeline if arguments.timeline else _print_report)(search, arguments.form)
     return 0
 
 
-def _print_timeline(search: Search, form: str) -> int:
+def _print_report(search: JobSearch, form: str) -> None:
+    sweep = search.sweep() if search.is_sweep or form == "csv" else None
+    first = search.first_job() if form == "json" or not sweep else job.JobReport()
+    warn(dict.fromkeys(search.notes))
+    if not sweep:
+        (print_json if form == "json" else print_job)(first)
+    elif form == "json":
+        # Scripts that give a cluster have always had its first job. The rows are written as they are read.
+        document = json_encoder(indent=2).encode({**first, "Sweep": {**sweep.summary, "Jobs": []}})
+        head, _, tail = document.rpartition("[]")
+        print(head, end="")
+        write_json(sweep.rows())
+        print(tail.lstrip("\n"))
+    elif form == "csv":
+        write_table(
+            Table("", [Column(field) for field in JOB_FIELDS], cast("list[Row]", sweep.rows())), "csv"
+        )
+    else:
+        print_sweep(sweep)
+
+
+def _print_timeline(search: JobSearch, form: str) -> None:
     report = search.first_job()
     if search.is_sweep:
         raise UserError(f"--timeline is for one job: name one, such as {report['JobId']}")
@@ -98,22 +110,30 @@ def _print_timeline(search: Search, form: str) -> int:
         search.notes.append(f"job {report['JobId']} has no timeline: {why}")
     warn(search.notes)
     write_table(drawing.timeline_table(report.timeline), form)
-    return 0
 
 
-def print_sweep(sweep: Row) -> None:
-    print(printable(sweep_views.title(sweep)))
-    for label, value in sweep_views.facts(sweep):
-        print(f"  {label:<13}{printable(value)}")
-    _print_tables(sweep_views.spread(sweep), sweep_views.standing_out(sweep))
-    print("\nAdvice")
-    for advice in sweep["Advice"]:
-        print_item(advice["Text"])
-    if sweep["Submit"]:
-        print("\nSubmit lines that would fit them all", *sweep["Submit"], sep="\n    ")
-    _print_tables(sweep_views.matches(sweep))
-    if sweep["Matches"] and not any(kind["Matching"] for kind in sweep["Matches"]):
+def print_sweep(sweep: Sweep) -> None:
+    summary = sweep.summary
+    _print_facts(sweep_views.title(summary), sweep_views.facts(sweep))
+    _print_tables(sweep_views.spread(summary), sweep_views.standing_out(sweep))
+    _print_advice(summary["Advice"])
+    if summary["Submit"]:
+        print("\nSubmit lines that would fit them all", *summary["Submit"], sep="\n    ")
+    _print_tables(sweep_views.matches(summary))
+    if summary["Matches"] and not any(kind["Matching"] for kind in summary["Matches"]):
         print("  None matches. Submit the largest jobs apart from the rest.")
+
+
+def _print_facts(title: str, facts: list[tuple[str, str]]) -> None:
+    print(printable(title), *(f"  {label:<13}{printable(value)}" for label, value in facts), sep="\n")
+
+
+def _print_advice(advice: list[Row]) -> None:
+    print("\nAdvice")
+    for item in advice:
+        print_item(item["Text"])
+        if item.get("Submit"):
+            print(f"        {item['Submit']}")
 
 
 def _print_tables(*tables: Table) -> None:
@@ -123,11 +143,8 @@ def _print_tables(*tables: Table) -> None:
 
 
 def print_job(report: job.JobReport) -> None:
-    print(
-        printable(f"Job {report['JobId']}" + (f" ({report['GlobalJobId']})" if report["GlobalJobId"] else ""))
-    )
-    for label, value in job.facts(report):
-        print(f"  {label:<13}{printable(value)}")
+    global_id = f" ({report['GlobalJobId']})" if report["GlobalJobId"] else ""
+    _print_facts(f"Job {report['JobId']}{global_id}", job.facts(report))
     bars = job.bars(report)
     if bars:
         print("\nLatest run")
@@ -138,8 +155,4 @@ def print_job(report: job.JobReport) -> None:
     if report.timeline and (chart := drawing.draw(report.timeline, sys.stdout.encoding)):
         print("\nIts timeline", *chart, sep="\n  ")
     _print_tables(*job.tables(report))
-    print("\nAdvice")
-    for advice in report["Advice"]:
-        print_item(advice["Text"])
-        if advice["Submit"]:
-            print(f"        {advice['Submit']}")
+    _print_advice(report["Advice"])

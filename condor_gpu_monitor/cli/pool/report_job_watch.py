@@ -21,11 +21,11 @@ from condor_gpu_monitor.common.tables.columns import Column, Table
 from condor_gpu_monitor.common.tables.text import printable
 from condor_gpu_monitor.common.tables.writers import as_text, json_encoder, write_table
 from condor_gpu_monitor.pool.reports.job import watch_views as views
-from condor_gpu_monitor.pool.reports.job.present import FIELDS
+from condor_gpu_monitor.pool.reports.job.current import FIELDS
 from condor_gpu_monitor.pool.reports.job.selection import Wanted
-from condor_gpu_monitor.pool.reports.job.watch import Look, Watch
+from condor_gpu_monitor.pool.reports.job.watch import Poll, Watch
 
-# A look that took long was much work for the daemons, so the pause after it is this many times as long.
+# A poll that took long was much work for the daemons, so the pause after it is this many times as long.
 REST, LONGEST_REST = 3, 60
 GAP = 2
 
@@ -36,68 +36,68 @@ def watch(arguments: argparse.Namespace, wanted: Wanted | None) -> int:
             "--watch reads the queue, not files" if arguments.watch else "give a job's id or a batch name"
         )
     if arguments.watch and arguments.form == "csv":
-        raise UserError("--watch prints text, or with --json a line for each look")
+        raise UserError("--watch prints text, or with --json a line for each poll")
     jobs = Watch(options.pool_of(arguments), wanted, arguments.owner or person())
-    looks = _looks(jobs, arguments.interval) if arguments.watch else iter([jobs.look(time.time())])
+    polls = _polls(jobs, arguments.interval) if arguments.watch else iter([jobs.poll(time.time())])
     console = Console(markup=False, highlight=False, emoji=False)
     if arguments.form != "text":
-        for look in looks:
-            _print_data(look, arguments.form, arguments.watch)
+        for poll in polls:
+            _print_data(poll, arguments.form, arguments.watch)
     elif not sys.stdout.isatty() or console.is_dumb_terminal:
-        for look in looks:
-            _print_plain(look, arguments.watch)
+        for poll in polls:
+            _print_plain(poll, arguments.watch)
     elif not arguments.watch:
-        console.print(Frame(next(looks), is_whole=True))
+        console.print(Frame(next(polls), is_whole=True))
     else:
         # No thread may draw while a query forks.
         with Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live:
             console.show_cursor()  # A signal that ends or stops us would leave it hidden.
-            for look in looks:
-                live.update(Frame(look), refresh=True)
+            for poll in polls:
+                live.update(Frame(poll), refresh=True)
     return 0
 
 
-def _looks(jobs: Watch, interval: float) -> Iterator[Look]:
+def _polls(jobs: Watch, interval: float) -> Iterator[Poll]:
     while True:
         began = time.monotonic()
-        look = jobs.look(time.time())
-        yield look
-        if look.is_last:
+        poll = jobs.poll(time.time())
+        yield poll
+        if poll.is_last:
             return
         time.sleep(max(interval, min(REST * (time.monotonic() - began), LONGEST_REST)))
 
 
-def _print_data(look: Look, form: str, is_one_of_many: bool) -> None:
-    warn(look.notes)
+def _print_data(poll: Poll, form: str, is_one_of_many: bool) -> None:
+    warn(poll.notes)
     if not is_one_of_many:
-        write_table(Table("", [Column(field) for field in FIELDS], look.running), form)
+        write_table(Table("", [Column(field) for field in FIELDS], poll.running), form)
         return
-    running = [{field: row[field] for field in FIELDS} for row in look.running]
-    counts = {"Waiting": look.waiting, "Held": look.held, "Ended": look.ended}
+    running = [{field: row[field] for field in FIELDS} for row in poll.running]
+    counts = {"Waiting": poll.waiting, "Held": poll.held, "Ended": poll.ended}
     print(
-        json_encoder(indent=None).encode({"Time": int(look.time), **counts, "Running": running}), flush=True
+        json_encoder(indent=None).encode({"Time": int(poll.time), **counts, "Running": running}), flush=True
     )
 
 
-def _print_plain(look: Look, is_one_of_many: bool) -> None:
-    table = views.table(look, "ascii")
+def _print_plain(poll: Poll, is_one_of_many: bool) -> None:
+    table = views.table(poll, "ascii")
     rows = [as_text(table)] if table.rows else []
-    below = map(printable, [*views.alerts(look), *views.remarks(look)])
-    print(views.heading(look), *rows, *below, sep="\n", end="\n\n" if is_one_of_many else "\n", flush=True)
+    below = map(printable, [*views.alerts(poll), *views.remarks(poll)])
+    print(views.heading(poll), *rows, *below, sep="\n", end="\n\n" if is_one_of_many else "\n", flush=True)
 
 
 class Frame:
-    """One look, fitted to the terminal. A job's words are only ever `Text`, which has no markup."""
+    """One poll, fitted to the terminal. A job's words are only ever `Text`, which has no markup."""
 
-    def __init__(self, look: Look, is_whole: bool = False) -> None:
-        self._look, self._is_whole = look, is_whole
+    def __init__(self, poll: Poll, is_whole: bool = False) -> None:
+        self._look, self._is_whole = poll, is_whole
 
     def __rich_console__(self, console: Console, space: ConsoleOptions) -> RenderResult:
-        look = self._look
-        above = [Text(views.heading(look), "bold")]
-        below = [Text(printable(line), "bold red") for line in views.alerts(look)]
-        below += [Text(printable(line), "dim") for line in views.remarks(look)]
-        table = views.table(look, console.encoding)
+        poll = self._look
+        above = [Text(views.heading(poll), "bold")]
+        below = [Text(printable(line), "bold red") for line in views.alerts(poll)]
+        below += [Text(printable(line), "dim") for line in views.remarks(poll)]
+        table = views.table(poll, console.encoding)
         rows = table.rows
         # The table's header, and the line on which the cursor ends.
         room = console.height - 2 - sum(len(text.wrap(console, space.max_width)) for text in above + below)

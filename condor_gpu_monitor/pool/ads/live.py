@@ -18,23 +18,35 @@ from condor_gpu_monitor.common.attributes.reading import (
     within,
 )
 from condor_gpu_monitor.common.inputs.times import show_time
-from condor_gpu_monitor.common.model import IDLE_BELOW, OK
+from condor_gpu_monitor.common.model import FAILING, HUNG, IDLE_BELOW, LOST, NO_DRIVER, OK
 from condor_gpu_monitor.common.reasons import Reason, ReportReason
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.groups import group_of
 
 # The monitor refreshes a slot's ad every 30 s at most, and at once when an idle job wakes.
 STALE_AFTER = 120
+# A slot's ad has the readings of the monitor's last round, which is at most this many seconds old.
+_OLDEST_READING = 10
 NOT_STARTED = "not-started"
 # With these, the figures are right for the time that they cover, which may not be all of the run.
 _OF_A_PART = Reason.PARTIAL, Reason.STOPS_EARLY, Reason.SHUTDOWN
 # With these, the figures of the moment can be believed.
 HARMLESS_REASONS = None, Reason.NO_MEMORY_FIGURE, Reason.ONE_NODE, Reason.PARTIAL, Reason.STOPS_EARLY
+# A display server holds a few MiB of each GPU, and any context that computes holds more than this.
+BLOCKING_MEMORY = 100  # MiB
+SICK_HEALTH = LOST, HUNG, FAILING, NO_DRIVER
 
 
 def is_sure(reason: str | None, measured_part: float) -> bool:
     """Whether a run's averages say enough about all of it to judge it by."""
     return measured_part >= 0.5 if reason in _OF_A_PART else reason in HARMLESS_REASONS
+
+
+def blocking_contexts(status: Ad) -> list[Ad]:
+    """The stale contexts in a GPU's ad in `GPUsStatus`, unless together they hold too little to matter."""
+    contexts = list(nested_ads(status.get("StaleContexts")))
+    sizes = [number(context.get("Memory")) for context in contexts]
+    return contexts if None in sizes or sum(filter(None, sizes)) >= BLOCKING_MEMORY else []
 
 
 class LiveGpu(NamedTuple):
@@ -93,6 +105,12 @@ class LiveSlot:
             return None if self.figures.reason else ReportReason.NO_MONITOR
         return ReportReason.STALE if self.now - min(dates) > STALE_AFTER else None
 
+    @property
+    def readings_follow_start(self) -> bool:
+        """Whether the readings in `GPUsStatus` were surely taken under this job, and not the one before."""
+        published = number(self.ad.get("gpusmonitorupdated")) or self.detail.updated or 0
+        return published - (self.started or published) >= _OLDEST_READING
+
     def closed_by(self, gpu: Gpu) -> str | None:
         """Why no job at all can have one of its GPUs, in words."""
         if gpu.id in gpu_ids(self.ad.get("offlinegpus")):
@@ -129,6 +147,8 @@ class LiveSlot:
         since = min((max(date, self.started) for date in dates if date), default=None)
         if since is not None and below >= IDLE_BELOW:
             return Activity(None, True, since, sm is not None)
+        if not self.readings_follow_start:
+            return Activity()
         recent = busy if sm is None else sm
         if recent is None:
             return Activity(ReportReason.NO_READING)

@@ -14,7 +14,7 @@ from msgspec import Struct, json
 from condor_gpu_monitor.common.attributes.timeline_reading import BadTimeline, checked_fields
 from condor_gpu_monitor.common.names import gpu_key
 from condor_gpu_monitor.pool.allocation.database import Database, no_room
-from condor_gpu_monitor.pool.allocation.shares import gpu_name, held_parts
+from condor_gpu_monitor.pool.allocation.shares import gpu_name, held_parts, surplus_parts
 from condor_gpu_monitor.pool.history.run import JobRun, part_of_device
 
 # Rows are written as JSON in batches. A large history's are compressed to Parquet, one file at a time.
@@ -62,7 +62,7 @@ class RunRow(Struct, gc=False):
     run_sm_average: float | None
     idle_at_end: float
     figures_start: float | None
-    timeline: str | None  # start,seconds,width,averages,parts of GPUsTimelineUsage
+    timeline: str | None  # start,seconds,width,averages,parts of GPUsTimelineUsage; empty if it is bad
     # The rest is of this device.
     device: str | None  # tells it from every other in the pool
     gpu: str | None  # as `--by gpu` names it
@@ -73,6 +73,7 @@ class RunRow(Struct, gc=False):
     share: float  # of the board
     part: float  # of the device, which may be a slice
     gpus: float  # 1, unless the ad doesn't list the run's devices
+    surplus: float  # the part of it that the job neither asked for nor used; see `surplus_parts`
     average: float | None
     sm_average: float | None
     memory: float | None  # MiB
@@ -123,6 +124,7 @@ def run_rows(runs: Iterable[JobRun]) -> Iterator[RunRow]:
             shares += gpu.share * count
             used += summed or 0
             busiest = max(busiest, (summed or 0) / count)
+        surplus = surplus_parts(run, parts) if gpus > run.requested else None
         of_run = (
             run.global_job_id,
             run.job_id,
@@ -176,6 +178,7 @@ def run_rows(runs: Iterable[JobRun]) -> Iterator[RunRow]:
                 gpu.share,
                 part_of_device(gpu),
                 count,
+                surplus[position] if surplus else 0.0,
                 None if summed is None else summed / count,
                 gpu.sm_average,
                 gpu.memory,
@@ -190,14 +193,14 @@ def device_names(place: tuple[str, str] | None) -> tuple[str | None, str | None]
     return (f"{place[0].lower()} {gpu_key(*place)[1]}", gpu_name(place)) if place else (None, None)
 
 
-def _timeline(run: JobRun) -> str | None:
-    """The fields of the run's timeline that give its use, or None if it is damaged or another run's."""
+def _timeline(run: JobRun) -> str:
+    """The fields of the run's timeline that give its use, or "" if it is damaged or another run's."""
     try:
         fields = checked_fields(run.timeline)
     except BadTimeline:
-        return None
+        return ""
     is_own = run.average is not None and abs((run.figures_start or 0) - float(fields[1])) <= 1
-    return ",".join(fields.group(1, 2, 3, 6, 8)) if is_own else None
+    return ",".join(fields.group(1, 2, 3, 6, 8)) if is_own else ""
 
 
 def _attribute(value: Any) -> str:

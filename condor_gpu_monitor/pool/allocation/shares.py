@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 from condor_gpu_monitor.common.attributes.reading import UNKNOWN_GPU, Gpu
+from condor_gpu_monitor.common.model import IDLE_BELOW
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.leases.lease import LeasedGpu
 from condor_gpu_monitor.pool.history.run import JobRun, part_of_device
@@ -41,6 +43,22 @@ def held_parts(run: JobRun) -> Iterable[tuple[Gpu, float, float | None]]:
     if is_listed and (run.gpus == run.requested or run.average is not None):
         run = run._replace(gpus=count, average=run.average and min(run.average, count))
     return device_parts(run)
+
+
+def surplus_parts(run: JobRun, parts: Sequence[tuple[Gpu, float, float | None]]) -> list[float]:
+    """For each of the run's `held_parts`, the part of it that the job neither asked for nor used.
+
+    HTCondor gives a job more GPUs than it requests when it reuses a larger job's claim. The surplus are the
+    least used of them, as far as they were idle. Without each GPU's own average, all have an equal part.
+    """
+    gpus, used = sum(part[1] for part in parts), sum(part[2] or 0 for part in parts)
+    extra = int(gpus - math.ceil(run.requested)) if run.requested and run.average is not None else 0
+    if extra <= 0:
+        return [0.0] * len(parts)
+    if len(parts) < gpus or any(gpu.average is None for gpu, _, _ in parts):
+        return [min(extra, int(gpus - used + IDLE_BELOW)) / gpus] * len(parts)
+    least_used = sorted(range(len(parts)), key=lambda position: parts[position][2] or 0)[:extra]
+    return [float(at in least_used and (part[2] or 0) < IDLE_BELOW) for at, part in enumerate(parts)]
 
 
 def whole_device(gpu: Gpu) -> LeasedGpu:

@@ -4,10 +4,11 @@ import pytest
 
 from condor_gpu_monitor.pool.ads.live import LiveSlot
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
-from condor_gpu_monitor.pool.reports.idle.claim import IdleRules, Viewpoint
+from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
+from condor_gpu_monitor.pool.reports.idle.claim import Viewpoint
 from condor_gpu_monitor.pool.reports.idle.now import IdleNow, idle_table
 from condor_gpu_monitor.pool.reports.leases.use import LeaseUse
-from tests.pool.reports.ads import HOUR, MARCH, gpu, job
+from tests.pool.reports.ads import HOUR, MARCH, gpu, job, stock
 
 NOW = MARCH + 10 * HOUR
 
@@ -84,6 +85,24 @@ def test_a_gpu_that_its_job_did_not_ask_for():
     assert (row["Kind"], row["Owner"], row["GPUHoursIdle"]) == ("not-requested", "user1", 10)
 
 
+def test_gpus_beyond_the_request_are_surplus():
+    busy, unused = {"Utilization": 0.9, "Average": 0.9}, {"Utilization": 0.0, "Average": 0.0}
+    found = rows([slot([busy, unused, unused, unused])], {"ap1#1.0#1": {"requestgpus": 2}})
+    assert [(row["Kind"], row["GPUHoursIdle"]) for row in found] == [("partly-idle", 10), ("surplus", 20)]
+    assert (found[0]["ClusterId"], found[0]["ProcId"]) == (1, 0)
+
+
+def test_a_new_job_is_not_judged_by_the_reading_of_the_job_before_it():
+    assert rows([slot([{"Utilization": 1.0, "SMActivity": 0.01}], age=3)]) == []
+
+
+def test_a_gpu_with_a_stale_context_is_not_free():
+    status = {"StaleContexts": [{"Pid": 77, "Memory": 40000}]}
+    assert [row["Kind"] for row in rows([slot([status], State="Unclaimed", Activity="Idle")])] == [
+        "stale-context"
+    ]
+
+
 def test_a_stale_context_is_listed_once_and_a_parent_slot_frees_nothing():
     status = {
         "Utilization": 0.9,
@@ -120,6 +139,8 @@ def test_kinds_over_a_history(command):
         job(8, "user7", hours=7, gpus=[0.0], RequestGPUs=None),
         job(9, "user9", hours=0.1, gpus=[0.0]),
     ]
+    for number, ad in enumerate(ads, 1):  # Jobs on one GPU at one time would share its cost.
+        ad["LastRemoteHost"] = f"slot1@node{number}"
     rates = command.file("Model,PerHour\n*,2\n", "rates.csv")
     result = command.report("idle", ads, "--json", "--rates", rates)
     assert result.by("Owner", "Kind", "GPUHours", "Cost", "Worst") == {
@@ -135,6 +156,43 @@ def test_kinds_over_a_history(command):
     assert command(*result.json[0]["Command"].split()[1:], "--json").json["Owner"] == "user2"
     last = command.report("idle", ads, "--json", "--for", "2h", "--until", "2026-03-01T10:00")
     assert last.by("Owner", "GPUHours") == {"user2": (2,), "user3": (2,)}
+
+
+def test_surplus_gpus_over_a_history(command):
+    ads = [
+        job(1, "user1", gpus=[0.9, 0, 0, 0], RequestGPUs=1),
+        job(2, "user2", gpus=[0.9] * 4, RequestGPUs=1),
+        stock(3, 0.9, owner="user3", gpus=[0] * 4, RequestGPUs=1),
+    ]
+    found = command.report("idle", ads, "--json").by("Owner", "Kind", "GPUHours", "GPUHoursIdle")
+    assert found == {"user1": ("surplus", 3, 3), "user3": ("surplus", 3, 3)}
+
+
+def test_idle_hours_have_the_bill_s_prices(command):
+    rates = "Model,From,PerHour,AboveHours\n*,,4,\n*,,2,6\n*,2026-04-01,6,\n"
+    options = "--json", "--rates", command.file(rates, "rates.csv")
+    [row] = command.report("idle", [job(1, hours=10, gpus=[0.0])], *options).json
+    assert row["Cost"] == "32.00"  # 6 hours at 4.00 and 4 at 2.00
+
+
+def test_every_hour_has_a_kind_and_takes_any_key(command):
+    ads = [
+        job(1, at=22, hours=4, gpus=[0.75], ProjectName="a"),
+        job(2, hours=3, transfer=1, gpus=[0.25], ProjectName="b"),
+        job(3, hours=10, gpus=[0.5], GPUsReasonUsage="partial", GPUsCoverageUsage=0.9, ProjectName="c"),
+    ]
+    found = command.report("idle", ads, "--json", "--every-hour", "--by", "project,day").json
+    assert [
+        (it["Day"][-1], it["Project"], it["Kind"], it["GPUHours"], it["GPUHoursIdle"]) for it in found
+    ] == [
+        ("1", "c", "busy", 9, 4.5),
+        ("1", "b", "underused", 2, 1.5),
+        ("1", "a", "busy", 2, 0.5),
+        ("1", "b", "transfer", 1, 0),
+        ("1", "c", "no-readings", 1, 0),
+        ("2", "a", "busy", 2, 0.5),
+    ]
+    assert "are for a period" in command("report", "idle", "--every-hour").err
 
 
 @pytest.mark.parametrize(

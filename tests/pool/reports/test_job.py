@@ -1,8 +1,12 @@
 """`report job` and its advice."""
 
+import subprocess
+import sys
+
 import pytest
 
-from tests.pool.reports.ads import HOUR, MARCH, T4, gpu, job, restarted, stock
+from condor_gpu_monitor.pool.ads.queries import Pool
+from tests.pool.reports.ads import A100, HOUR, MARCH, T4, gpu, job, restarted, stock
 
 
 def running(seconds, average, figures=None):
@@ -11,7 +15,16 @@ def running(seconds, average, figures=None):
     return job(1, gpus=[average], detail=detail, GPUsReasonUsage="stops-early", **queued)
 
 
+def evicted(times, **attributes):
+    """The ad of a job in the queue, each of whose runs of an hour ended in an eviction."""
+    ended = {"JobStatus": 1, "LastJobStatus": 2, "LastVacateTime": MARCH + times * HOUR, "ExitCode": None}
+    runs = [job(1, at=n, gpus=[0.9]) for n in range(times)]
+    ad = {**restarted(*runs)[0], **ended, "CompletionDate": 0, **attributes}
+    return {name: value for name, value in ad.items() if value is not None}
+
+
 BUSY = {"gpus": [0.9]}
+SEGFAULT = {"ExitBySignal": True, "ExitSignal": 11, "ExitCode": None}
 ADVICE = {
     "fine": (job(1, **BUSY), {"fine": None}),
     "never used": (job(1, gpus=[gpu(0.0, Memory=0.0)]), {"never-used": "request_gpus = 0"}),
@@ -33,10 +46,10 @@ ADVICE = {
     ),
     "a slice would do": (
         job(1, gpus=[gpu(0.9, Memory=5000.0)], GPUsSMAverageUsage=0.1),
-        {"small-kernels": None, "smaller-gpu": "gpus_minimum_memory = 6144"},
+        {"small-kernels": None, "smaller-gpu": "gpus_minimum_memory = 6144MB"},
     ),
     "little memory but much work": (job(1, gpus=[gpu(0.95, Memory=5000.0)]), {"fine": None}),
-    "full": (job(1, gpus=[gpu(0.9, Memory=80000.0)]), {"memory-full": "gpus_minimum_memory = 96256"}),
+    "full": (job(1, gpus=[gpu(0.9, Memory=80000.0)]), {"memory-full": None}),
     "ten minutes of work, then hours of none": (
         job(1, hours=20, gpus=[1 / 120], detail={"IdleSince": MARCH + 600}),
         {"went-idle": "allowed_execute_duration = 900"},
@@ -77,6 +90,36 @@ ADVICE = {
         {"unmeasured": None},
     ),
     "on another GPU": (job(1, gpus=[0.0], GPUsReasonUsage="wrong-gpu"), {"wrong-gpu": None}),
+    "a crash before any work": (job(1, hours=9 / HOUR, gpus=[0.0], **SEGFAULT), {"crashed": None}),
+    "a crash after hours of none": (job(1, gpus=[0.0], **SEGFAULT), {"crashed": None, "never-used": None}),
+    "an exit code": (job(1, ExitCode=1, **BUSY), {"failed": None}),
+    "the exit code that means success": (job(1, ExitCode=1, JobSuccessExitCode=1, **BUSY), {"fine": None}),
+    "a failure with full memory": (
+        job(1, gpus=[gpu(0.9, Memory=0.96 * 81920)], ExitCode=1),
+        {"failed": None, "out-of-memory": None},
+    ),
+    "evicted": (evicted(1), {"evicted": None}),
+    "evicted often": (evicted(3), {"evicted": None, "checkpoint": "checkpoint_exit_code = 85"}),
+    "evicted often, with rare checkpoints": (
+        evicted(3, SuccessCheckpointExitCode=85, CommittedTime=600),
+        {"evicted": None, "checkpoint": None},
+    ),
+    "removed": (job(1, JobStatus=3, **BUSY), {"removed": None}),
+    "held": (
+        job(1, gpus=[0.0], JobStatus=5, ExitCode=None),
+        {"held": None, "never-used": "request_gpus = 0"},
+    ),
+    "a fourth GPU at 2%": (job(1, gpus=[0.9, 0.9, 0.9, 0.02]), {"untouched-gpu": "request_gpus = 3"}),
+    "given four for one": (job(1, gpus=[0.9, 0, 0, 0], RequestGPUs=1), {"surplus": None, "fine": None}),
+    "given four for one, by the stock monitor": (
+        stock(1, 0.9, gpus=[0] * 4, RequestGPUs=1),
+        {"surplus": None, "fine": None},
+    ),
+    "given four for two, of which it used one": (
+        job(1, gpus=[0.9, 0, 0, 0], RequestGPUs=2),
+        {"surplus": None, "untouched-gpu": "request_gpus = 1"},
+    ),
+    "both shares of one GPU": (job(1, RequestGPUs=2, GpusProvisioned=2, **BUSY), {"fine": None}),
     "routed": (job(1, RoutedToJobId="2.0"), {"set-aside": None}),
     "no GPU": (job(1, gpus=[]), {"no-run": None}),
 }
@@ -90,6 +133,65 @@ def test_advice(command, case):
     } == expected
     text = command.report("job 1.0", [ad]).out
     assert all(setting in text for setting in expected.values() if setting)
+
+
+def words(command, *ads):
+    return " ".join(command.report("job 1.0", list(ads)).out.split())
+
+
+def test_a_job_is_told_how_it_ended_and_what_that_lost(command):
+    crashed = words(command, job(1, hours=10, **SEGFAULT))
+    assert "crashed with signal 11 (SIGSEGV) after 10h" in crashed and "completed" not in crashed
+    assert "exit code 1 after 1h. The 2.00 GPU-hours" in words(command, job(1, gpus=[0.9] * 2, ExitCode=1))
+    saved = words(command, evicted(4, CommittedTime=HOUR))
+    assert "evicted 4 times" in saved and "3.00 GPU-hours is lost, and checkpoints kept 1.00" in saved
+
+
+def test_a_job_that_ran_out_of_memory_is_told_the_larger_gpus(command):
+    full = job(1, gpus=[gpu(0.9, 1, T4, Memory=15000.0, MemoryTotal=15360.0)], ExitCode=1)
+    assert "No GPU in these files is larger" in words(command, full)
+    text = words(command, full, job(2))
+    assert f"{A100} (81,920 MiB)" in text and "gpus_minimum_memory = 18432MB" in text
+
+
+@pytest.mark.parametrize(
+    ("request_", "cause"),
+    [
+        ({"GPUsMinMemory": 100000}, "too little memory"),
+        ({"GPUsMinMemory": 30000, "RequestGPUs": 2}, "too few in one slot"),
+        ({"GPUsMinCapability": 9.0}, "its capability is 8"),
+        ({"RequestCpus": 64}, "too few CPUs"),
+        ({"GPUsMinMemory": 30000}, None),
+    ],
+)
+def test_a_waiting_job_is_told_why_it_matches_no_gpu(command, monkeypatch, request_, cause):
+    kinds = {"G1": (A100, 81051, 8.0), "G2": (T4, 14912, 7.5)}
+    gpus = [dict(zip(("Id", "DeviceName", "GlobalMemoryMb", "Capability"), (it, *kinds[it]))) for it in kinds]
+    slot = {"name": "slot1@a", "assignedgpus": "G1,G2", "availablegpus": gpus, "totalslotcpus": 32}
+    monkeypatch.setattr(Pool, "collector_slots", lambda *_: [slot])
+    waiting = {"ClusterId": 1, "ProcId": 0, "JobStatus": 1, "RequestGPUs": 1, **request_}
+    [advice] = command.report("job 1.0 --json --pool cm", [waiting]).json["Advice"]
+    assert advice["Code"] == ("no-match" if cause else "no-run") and (cause or "yet to run") in advice["Text"]
+
+
+def test_both_shares_of_a_gpu_are_that_gpu(command):
+    report = command.report("job 1 --json", [job(1, RequestGPUs=2, GpusProvisioned=2, **BUSY)]).json
+    assert (report["Utilization"], report["GPUHoursAllocated"], report["GPUHoursIdle"]) == (0.9, 1, 0.1)
+
+
+@pytest.mark.parametrize("word", ["1.", "1.0.", "(001.000.000)", "1.0 --owner User1@example.org"])
+def test_an_id_as_it_is_pasted(command, word):
+    report = command.report(f"job {word} --json", [job(1), job(2)]).json
+    assert (report["JobId"], report["ClusterId"], report["ProcId"]) == ("1.0", 1, 0)
+
+
+@pytest.mark.node
+def test_one_job_s_report_and_the_pool_s_do_not_load_duckdb(command):
+    run = "main(['report', 'job', '1.0', '--history-file', 'history']); main(['report', 'pool'])"
+    code = f"import sys; from condor_gpu_monitor.cli.main import main; {run}; print('duckdb' in sys.modules)"
+    command.file([job(1)])
+    out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "Advice" in out and out.endswith("False\n")
 
 
 def test_facts_bars_gpus_and_runs(command):

@@ -14,7 +14,7 @@ from condor_gpu_monitor.pool.reports.pool.nodes import nodes_of
 from condor_gpu_monitor.pool.reports.pool.views import pool_table
 from tests.pool.reports.slot_ads import NOW, busy, free, gpu_id, idle, lost, node
 
-USES = "Busy", "Idle", "Unmeasured", "Leased", "Free", "Closed", "Sick"
+USES = "Busy", "Idle", "Unmeasured", "Leased", "Free", "Closed", "Sick", "Blocked"
 A, B = gpu_id("n1", 0), gpu_id("n1", 1)
 NO_MONITOR = dict.fromkeys(("GPUsStatus", "GPUsMonitorUpdated", "GPUsMonitorVersion", "GPUsDetailUsage"))
 XID = [{"Ids": f"{A},{B}", "Cause": "xid", "Detail": "it had Xid 119", "Since": NOW - 60}]
@@ -62,6 +62,10 @@ CASES = {
     ),
     "quarantined under a job": (node("n1", [busy, free, free], GPUsQuarantine=XID), {"Sick": 2, "Free": 1}),
     "quarantined with no monitor": (node("n1", [free, free], GPUsQuarantine=XID, **NO_MONITOR), {"Sick": 2}),
+    "a stale context, and a display server": (
+        node("n1", [({"StaleContexts": [{"Pid": 7, "Memory": mib}]}, False) for mib in (40000, 4)]),
+        {"Blocked": 1, "Free": 1},
+    ),
     "unfit": (node("n1", [({"Unfit": "remap-failed"}, False)]), {"Sick": 1}),
     "shared": (shared(idle, busy, idle), {"Busy": 1}),
     "two startds on one GPU": (node("n1", [busy]) + node("n1", [free], MyAddress="<2>"), {"Busy": 1}),
@@ -164,3 +168,10 @@ def test_a_machine_in_no_pool_is_told_so(command):
     assert not htcondor2.param.get("COLLECTOR_HOST")
     code, _, error = command("report", "pool")
     assert code == 1 and "give --pool" in error
+
+
+def test_a_stale_context_needs_attention_even_under_a_job():
+    stale = {**busy[0], "StaleContexts": [{"Pid": 7, "Owner": "user2", "Memory": 40000}]}
+    found = row(node("n1", [(stale, True)]))
+    assert (found["Busy"], found["NeedsAttention"]) == (1, True)
+    assert found["Detail"] == f"{A} has 1 stale context(s) with 40,000 MiB, such as process 7 of user2"

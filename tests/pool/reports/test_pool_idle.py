@@ -250,4 +250,4 @@ def test_then_it_holds_that_job_and_leaves_the_others(seen):
     assert (held["HoldReasonCode"], held["HoldReasonSubCode"]) == (21, 7301)
     assert f"report job {seen.jobs['idle']}" in held["HoldReason"]
     assert seen.held_run["GPUHoursUsed"] * 3600 == approx(4, abs=1)
-    assert seen.held_run["Advice"][0]["Code"] == "went-idle"
+    assert [advice["Code"] for advice in seen.held_run["Advice"][:2]] == ["held", "went-idle"]

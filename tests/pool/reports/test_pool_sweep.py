@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from pytest import approx
 
+from tests.pool.reports.test_job import ADVICE
 from tests.support.nvidia import A100, T4
 from tests.support.pool import Pool
 from tests.support.waiting import wait_for
@@ -30,6 +31,24 @@ FILES = {
     'JOB broken node.sub\nVARS broken load="-d 99 1:0:0"\nRETRY broken 1\n',
 }
 NAME = 'a\\b" || é'
+
+
+# The unit tests show that these are the lines that a job is advised.
+ADVISED_LINES = {line for _, advice in ADVICE.values() for line in advice.values() if line}
+ATTRIBUTES = {
+    "request_gpus": "RequestGPUs",
+    "request_cpus": "RequestCpus",
+    "gpus_minimum_memory": "GPUsMinMemory",
+    "allowed_execute_duration": "AllowedExecuteDuration",
+    "checkpoint_exit_code": "SuccessCheckpointExitCode",
+    "requirements": "Requirements",
+}
+
+
+def dry_run(pool, line):
+    """What condor_submit prints for a GPU job whose submit file ends with the line."""
+    pool.write("/home/user1/advised.sub", f"executable = /bin/true\nrequest_gpus = 1\n{line}\nqueue\n")
+    return pool.run("condor_submit", "-dry-run", "-", "advised.sub", user="user1", check=False)
 
 
 def prepare(pool):
@@ -64,6 +83,17 @@ def seen(request):
             lambda: (rows := user2_s_jobs("startd")) and rows[0]["Marked"] and rows, report, 60, every=1
         )
 
+        crashed, unmatched = (
+            pool.submit(script="kill -SEGV $$"),
+            pool.submit("1:0:0", gpus_minimum_memory="200GB"),
+        )
+        pool.history(crashed)
+        seen.crashed, seen.unmatched = (json.loads(report(job, "--json")) for job in (crashed, unmatched))
+        misnamed = pool.submit("1:0:0", require_gpus='DeviceName == "A100"')
+        queued = pool.submit("1:0:0", require_gpus='DeviceName == "Tesla T4"', gpus_minimum_memory="1GB")
+        seen.misnamed, seen.queued = (json.loads(report(it, "--json"))["Advice"] for it in (misnamed, queued))
+        seen.submitted = {line: dry_run(pool, line) for line in {*ADVISED_LINES, *seen.dag["Submit"]}}
+
         lines = dict(line.split(" = ") for line in seen.dag["Submit"])
         fitted = pool.submit("1:0:0", gpus=0, **lines)
         pool.write(f"{pool.config_dir}/60-closed.conf", "STARTD.DENY_READ = *\n")
@@ -88,6 +118,28 @@ def test_its_lines_are_accepted_and_match_the_gpus_that_it_names(seen):
     }
     assert seen.fitted["GPUsMinMemory"] == 24576
     assert seen.fitted["GPUsDetailUsage"]["Devices"][0]["Model"] == A100["model"]
+
+
+def test_condor_submit_takes_every_line_that_is_advised(seen):
+    assert {line.split()[0] for line in seen.submitted} == set(ATTRIBUTES)
+    for line, done in seen.submitted.items():
+        command, value = line.split(" = ")
+        assert (done.returncode, done.stderr) == (0, ""), line
+        ad = {name.lower(): it for name, _, it in (row.partition("=") for row in done.stdout.splitlines())}
+        found = ad[ATTRIBUTES[command].lower()]
+        assert "TARGET.GPUs" in found if command == "requirements" else found == value.removesuffix("MB"), (
+            line
+        )
+
+
+def test_a_crash_and_a_request_that_matches_nothing_are_told(seen):
+    assert (seen.crashed["ExitSignal"], [it["Code"] for it in seen.crashed["Advice"]]) == (11, ["crashed"])
+    assert [it["Code"] for it in seen.misnamed] == ["no-match"] and "require_gpus" in seen.misnamed[0]["Text"]
+    assert [it["Code"] for it in seen.queued] == ["no-run"]  # The GPUs that it wants are only busy.
+    [advice] = seen.unmatched["Advice"]
+    assert (
+        advice["Code"] == "no-match" and "204,800 MiB" in advice["Text"] and A100["model"] in advice["Text"]
+    )
 
 
 def test_a_batch_s_name_reaches_the_schedd_as_text(seen):

@@ -5,9 +5,8 @@ import csv
 import pytest
 from pytest import approx
 
-from condor_gpu_monitor.pool.ads.offers import offers_of
-from condor_gpu_monitor.pool.reports.job import member, selection
-from condor_gpu_monitor.pool.reports.job.request import Request, matches
+from condor_gpu_monitor.pool.reports.job import selection
+from condor_gpu_monitor.pool.reports.job.request import KnownGpus, Request, offers_of
 from tests.pool.reports.ads import A100, HOURS, MARCH, T4, gpu, job, restarted
 from tests.pool.reports.timelines import timed
 
@@ -71,6 +70,7 @@ def test_the_spread_the_hours_and_who_stands_out(command):
     text = command.report("job 5", ads).out
     assert "4.02 GPU-hours, 37% of those" in text and "gpus_minimum_memory = 36864MB" in text
     rows = list(csv.DictReader(command.report("job 5 --csv", ads).out.splitlines()))
+    assert [rows[10][field] for field in ("JobId", "ClusterId", "ProcId")] == ["5.10", "5", "10"]
     assert [row["Utilization"] for row in rows[9:]] == ["0.2", "0.9", "", ""]
 
 
@@ -104,6 +104,16 @@ REQUESTS = {
         [using(0.9), {**WAITING, **NO_FIGURES, "RequestGPUs": 4, "RequestCpus": 8, "GPUsMinMemory": 30000}],
         (4, 30000, 8),
     ),
+    "a job that was given four GPUs, and used them": (
+        [{"gpus": [0.9] * 4, "RequestGPUs": 1}, using(0.9)],
+        (1, 48128, 2),
+    ),
+    "three GPUs at work and a fourth at 2%": ([{"gpus": [0.9, 0.9, 0.9, 0.02]}] * 2, (3, 48128, 2)),
+    "both shares of a GPU": ([using(0.9, RequestGPUs=2, GpusProvisioned=2)] * 2, (2, 5120, 2)),
+    "crashes before any work": (
+        [using(0.0, hours=0.01, ExitBySignal=True, ExitSignal=11)] * 2,
+        (None, None, None),
+    ),
     "nothing measured": ([UNMEASURED] * 2, (None, None, None)),
 }
 
@@ -126,10 +136,31 @@ def test_a_slow_start_is_not_starvation_and_a_short_spell_is_work(command):
 
 
 @pytest.mark.parametrize(("phases", "cpus"), [([(20, 0.0, 500), (10, 0.9, 500)], 2), ([(30, 0.3, 500)], 4)])
-def test_a_sample_of_timelines_speaks_for_a_large_sweep(command, monkeypatch, phases, cpus):
-    monkeypatch.setattr(member, "MOST_TIMELINES", 2)
+def test_only_starvation_raises_the_cpus(command, phases, cpus):
     ads = [timed(n, *phases, JobBatchName="a", CpusUsage=2.0) for n in range(1, 5)]
     assert sweep(command, "a", ads)["RequestCpus"] == cpus
+
+
+def test_gpus_beyond_the_request_are_not_held_against_a_job(command):
+    summary = sweep(
+        command, 5, cluster({"gpus": [0.9, 0, 0, 0], "RequestGPUs": 1}, *[using(0.9, 40000.0)] * 3)
+    )
+    assert (summary["RequestGpus"], summary["GPUHoursSurplus"]) == (1, 3)
+    assert [it["Code"] for it in summary["Advice"]] == ["surplus", "memory"]
+    assert not any(row["StandsOut"] for row in summary["Jobs"])
+
+
+def test_failures_and_evictions_are_counted(command):
+    crashed, evicted = (
+        {"ExitBySignal": True, "ExitSignal": 11},
+        {"JobStatus": 1, "LastVacateTime": MARCH + 3600},
+    )
+    ads = cluster(using(0.9), using(0.9, 80000.0, ExitCode=1), using(0.0, **crashed), using(0.9, **evicted))
+    summary = sweep(command, 5, ads)
+    assert (summary["Failed"], summary["GPUHoursLost"]) == (2, 1)
+    assert [row["Outcome"] for row in summary["Jobs"]] == ["completed", "failed", "failed", "evicted"]
+    assert [it["Code"] for it in summary["Advice"]] == ["failed", "out-of-memory", "memory-full"]
+    assert "4 (1 completed, 1 idle, 2 failed)" in command.report("job 5", ads).out
 
 
 def test_an_earlier_run_s_hours_and_peak_count_once(command):
@@ -255,7 +286,9 @@ def test_a_request_matches_by_memory_count_and_cpus():
         slot("slot1@b", "G1", described(A100, 81051, "G1")),
         slot("slot1@c", "G1,G2", None, 2, gpus_devicename="L40", gpus_globalmemorymb=45000),
     ]
-    assert [tuple(row.values()) for row in matches(Request(2, 20000, 4), offers_of(slots))] == [
+    assert [
+        tuple(row.values()) for row in KnownGpus(offers_of(slots), "pool").matches(Request(2, 20000, 4))
+    ] == [
         (T4, 14912, 1, 0, "too little memory"),
         ("L40", 45000, 2, 0, "too few CPUs in the slot"),
         (A100, 81051, 3, 2, "too few in one slot"),

@@ -108,7 +108,20 @@ def test_a_bad_one_is_set_aside_with_a_warning(command, case):
     assert result.code == 0 and "GPU use " in result.out and "0% |" not in result.out
     assert warning in result.err and "set aside" in result.err and "\x1b" not in result.out + result.err
     assert command.report("job 1.0", ads, "--timeline", "--json").json == []
-    assert command.report("idle", ads, "--json").json == []
+    assert [it["Code"] for it in command.report("job 1.0", ads, "--json").json["Advice"]] == ["fine"]
+
+
+def test_idle_sees_no_pause_in_a_timeline_whose_use_is_bad(command):
+    values = [
+        value
+        for case, (value, _) in BAD.items()
+        if case not in ("half a step", "above its peak", "more GPUs")
+    ]
+    ads = [
+        {**THREE_PHASES, "GlobalJobId": f"ap1#1.0#{n}", "GPUsTimelineUsage": it}
+        for n, it in enumerate(values)
+    ]
+    assert command.report("idle", as_json(ads), "--json").json == []
 
 
 def test_one_that_is_left_over_with_its_figures_is_set_aside(command):
@@ -139,6 +152,7 @@ WORK, IDLE = (0.9, BIG), (0.0, BIG)
 ADVICE = {
     "steady, with the usual start and end": ([(2, *IDLE), (56, *WORK), (2, *IDLE)], ["fine"]),
     "a slow start is not starvation": ([(40, *IDLE), (20, *WORK)], ["slow-start"]),
+    "a slow start that is a small part of the run": ([(8, *IDLE), (86, *WORK)], ["slow-start"]),
     "a blip doesn't end a slow start": ([(1, 0.06, 500), (39, *IDLE), (20, *WORK)], ["slow-start"]),
     "but it may be starved after it": ([(30, *IDLE), (30, 0.2, BIG)], ["slow-start", "starved"]),
     "evenly starved": ([(1, 0.2, BIG), (1, 0.35, BIG)] * 30, ["starved"]),
@@ -172,6 +186,19 @@ def test_advice(command, case):
     phases, expected = ADVICE[case]
     report = command.report("job 1.0", [timed(1, *phases)], "--json").json
     assert [item["Code"] for item in report["Advice"]] == expected
+
+
+def test_idle_and_job_judge_by_the_same_rules(command):
+    kinds = {"slow-start": "slow-start", "stalls": "stalled", "pause": "stalled", "went-idle": "went-idle"}
+    kinds["never-used"] = "never-used"
+    ads = [timed(number, *phases) for number, (phases, _) in enumerate(ADVICE.values(), 1)]
+    found = command.report("idle", ads, "--json", "--by", "job").json
+    assert {(row["JobId"], row["Kind"]) for row in found} == {
+        (f"{number}.0", kinds[code])
+        for number, (_, codes) in enumerate(ADVICE.values(), 1)
+        for code in codes
+        if code in kinds
+    }
 
 
 def test_advice_gives_the_times_and_asks_for_no_fewer_gpus_than_worked(command):

@@ -3,7 +3,6 @@
 import csv
 import io
 import time
-from collections import Counter
 
 import pytest
 from hypothesis import given, settings
@@ -12,8 +11,7 @@ from pytest import approx
 
 from condor_gpu_monitor.pool.ads.classads import AdParser
 from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES
-from condor_gpu_monitor.pool.history.runs import each_run_once
-from condor_gpu_monitor.pool.reports.job.finding import record_of
+from condor_gpu_monitor.pool.history.runs import runs_from_ads
 from tests.pool.reports.ads import A100, HOUR, MARCH, T4, gpu, job, long, restarted, stock
 
 CASES = {
@@ -263,6 +261,6 @@ def test_runs_add_up_to_the_wall_time_whichever_epoch_ads_survive(lengths, data)
     runs = [job(1, at=3 * number, hours=seconds / HOUR) for number, seconds in enumerate(lengths)]
     history, epochs = restarted(*runs)
     ads = data.draw(st.permutations([history, *data.draw(st.lists(st.sampled_from(epochs)))]))
-    counted = list(each_run_once((record_of(AdParser(ATTRIBUTES).from_json(ad)) for ad in ads), Counter()))
+    counted = list(runs_from_ads(map(AdParser(ATTRIBUTES).from_json, ads)))
     assert sum(run.seconds for run in counted) == sum(lengths)
     assert sum(run.stands_for for run in counted) == len(lengths)

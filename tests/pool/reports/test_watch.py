@@ -72,8 +72,8 @@ def watching(word=None):
     return watch.Watch(Pool(None), word and Wanted.named(word), "user1")
 
 
-def seen(look, *fields):
-    return {row["JobId"]: tuple(row[field] for field in fields) for row in look.running}
+def seen(poll, *fields):
+    return {row["JobId"]: tuple(row[field] for field in fields) for row in poll.running}
 
 
 def test_each_job_has_its_freshest_figures_and_their_age(daemons):
@@ -82,16 +82,16 @@ def test_each_job_has_its_freshest_figures_and_their_age(daemons):
     daemons.collector = [slot(n, 200, 0.7, NOW - 195, average=0.6) for n in (1, 2, 4)]
     daemons.collector += [{**new, "gpusreasonusage": "not-measured", "mycurrenttime": MARCH}]
     daemons.startds = [slot(1, 5, average=0.8, RecentGPUsUsage=0.85)]
-    look = watching().look(NOW)
-    assert look.running[0]["RecentUtilization"] == 0.85
-    assert seen(look, "Source", "Age", "Utilization", "UtilizationNow", "MemoryNow", "Reason") == {
+    poll = watching().poll(NOW)
+    assert poll.running[0]["RecentUtilization"] == 0.85
+    assert seen(poll, "Source", "Age", "Utilization", "UtilizationNow", "MemoryNow", "Reason") == {
         "1.0": ("startd", 5, 0.8, 0.9, 1234, None),
         "2.0": ("collector", 200, 0.6, 0.7, 1234, None),
         "3.0": ("queue", 900, 0.5, None, None, None),
         "4.0": ("queue", 30, 0.5, None, None, None),
         "5.0": ("queue", 900, 0.5, None, None, None),
     }
-    assert "3 startd(s) may not be read" in look.notes[0]
+    assert "3 startd(s) may not be read" in poll.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,17 @@ def test_each_job_has_its_freshest_figures_and_their_age(daemons):
 def test_a_reading_that_may_not_be_the_job_s_own_is_not_shown(daemons, doubt):
     daemons.queue, daemons.collector = [running(1)], [slot(1, 5, **doubt)]
     daemons.startds = daemons.collector
-    assert seen(watching().look(NOW), "Source", "UtilizationNow", "MemoryNow") == {
+    assert seen(watching().poll(NOW), "Source", "UtilizationNow", "MemoryNow") == {
+        "1.0": ("startd", None, None)
+    }
+
+
+def test_a_new_job_is_not_shown_the_reading_of_the_job_before_it(daemons):
+    daemons.queue = [running(1, age=HOUR - 3)]
+    daemons.collector = daemons.startds = [
+        slot(1, HOUR - 3, 0.95, MARCH + 4, more={"gpusmonitorupdated": MARCH + 1})
+    ]
+    assert seen(watching().poll(NOW), "Source", "UtilizationNow", "MemoryNow") == {
         "1.0": ("startd", None, None)
     }
 
@@ -114,7 +124,7 @@ def test_a_reading_that_may_not_be_the_job_s_own_is_not_shown(daemons, doubt):
 def test_an_earlier_run_s_figures_are_not_shown(daemons):
     daemons.queue = [running(1, JobCurrentStartDate=NOW - 10, NumShadowStarts=2, RecentGPUsUsage=0.5)]
     daemons.collector = [slot(1, 200)]
-    assert seen(watching().look(NOW), "Utilization", "RecentUtilization", "Memory") == {"1.0": (None,) * 3}
+    assert seen(watching().poll(NOW), "Utilization", "RecentUtilization", "Memory") == {"1.0": (None,) * 3}
 
 
 def test_a_large_sweep_s_startds_take_turns_and_a_silent_one_rests(daemons):
@@ -123,7 +133,7 @@ def test_a_large_sweep_s_startds_take_turns_and_a_silent_one_rests(daemons):
     daemons.startds = [ad for ad in daemons.collector if ad["myaddress"] != "node10"]
     jobs = watching()
     for second in range(0, 90, 10):
-        jobs.look(NOW + second)
+        jobs.poll(NOW + second)
     assert set(map(len, daemons.asked)) == {16} and len(set(sum(daemons.asked[:3], []))) == 40
     assert sum("node10" in asked for asked in daemons.asked) == 1 and daemons.collector_queries == 3
 
@@ -132,16 +142,16 @@ def test_it_outlasts_a_silent_schedd_and_the_pauses_of_a_dag(daemons):
     manager = lower(job(1, gpus=[], JobStatus=2, JobUniverse=7, Cmd="condor_dagman", JobBatchId="1.0"))
     node = running(2, DAGManJobId=1, JobBatchId="1.0")
     for jobs in watching("1"), watching():
-        looks = []
+        polls = []
         for daemons.queue in [manager, node], Failure("it is down"), [manager], []:
-            looks.append(jobs.look(NOW))
-        assert [(len(it.running), it.ended, it.is_last) for it in looks] == [
+            polls.append(jobs.poll(NOW))
+        assert [(len(it.running), it.ended, it.is_last) for it in polls] == [
             (1, 0, False),
             (1, 0, False),
             (0, 1, False),
             (0, 1, True),
         ]
-        assert "the schedd ap1 did not answer: it is down" in looks[1].notes
+        assert "the schedd ap1 did not answer: it is down" in polls[1].notes
 
 
 def test_a_pipe_gets_plain_text_until_the_job_is_held(daemons, command, monkeypatch):
@@ -166,7 +176,7 @@ def test_a_frame_fits_its_terminal_and_obeys_no_job(daemons, width):
     marks = {"gpusidlemarked": True, "gpusidleholdtime": NOW + 600}
     daemons.collector = daemons.startds = [slot(49, 5, 0.0, idle_since=MARCH, more=marks)]
     console = Console(file=io.StringIO(), width=width, height=24, color_system=None)
-    console.print(Frame(watching().look(NOW)))
+    console.print(Frame(watching().poll(NOW)))
     text = console.file.getvalue()
     assert len(text.splitlines()) < 24 and max(map(cell_len, text.splitlines())) <= width
     assert "HOLD in 10m" in text and "[red]a[/b]" in text and "\x1b" not in text and "…" not in text

@@ -69,5 +69,5 @@ FROM (
         SELECT * EXCLUDE (timeline), string_split(timeline, ',') AS fields,
             fields[2]::DOUBLE AS length, fields[3]::DOUBLE AS width, fields[4] AS averages, fields[5] AS parts,
             greatest(started, least(fields[1]::DOUBLE, ended - length)) AS origin
-        FROM query_table(relation) WHERE timeline IS NOT NULL))
+        FROM query_table(relation) WHERE timeline != ''))
 WHERE step_until > step_since;

@@ -2,51 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import Gpu, number
 from condor_gpu_monitor.common.model import IDLE_BELOW
 from condor_gpu_monitor.common.reasons import ReportReason, explain
-from condor_gpu_monitor.common.tables.columns import mebibytes
+from condor_gpu_monitor.common.tables.columns import Row, mebibytes
 from condor_gpu_monitor.leases.lease import LeasedGpu
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.live import NOT_STARTED, Activity, LiveSlot
-from condor_gpu_monitor.pool.history.pauses import PauseRule
 from condor_gpu_monitor.pool.history.run import schedd_of
+from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
 
 # In the order in which they are listed.
-KINDS = (
-    "went-idle",
-    "stalled",
-    "slow-start",
-    "never-used",
-    "barely-used",
-    "partly-idle",
-    "not-requested",
-    "stale-context",
-    "reserved",
-    "claimed",
-    "starting",
-    "suspended",
-    "doubtful",
-    "unmeasured",
-    "closed",
-    "free",
-    "other",
-)
-
-
-class IdleRules(NamedTuple):
-    below: float = IDLE_BELOW
-    starting: float = 900  # seconds for which a job that has yet to use its GPUs is starting
-    longer_than: float = 0
-    every_hour: bool = False  # over a period, whether to list the hours that were no loss too
-
-    @property
-    def for_pauses(self) -> PauseRule:
-        return PauseRule(self.below, self.starting)
+KINDS = """
+    went-idle stalled slow-start never-used barely-used partly-idle surplus not-requested stale-context
+    reserved claimed starting suspended doubtful unmeasured closed free underused busy transfer no-readings
+""".split()  # noqa: SIM905
 
 
 class Viewpoint(NamedTuple):
@@ -61,6 +36,8 @@ class Viewpoint(NamedTuple):
 
 
 class Idleness(NamedTuple):
+    """GPUs of one machine that are idle now, in one way."""
+
     kind: str
     machine: str
     gpus: Sequence[Gpu | LeasedGpu]
@@ -73,12 +50,23 @@ class Idleness(NamedTuple):
     schedd: str | None = None
 
 
+def id_fields(job_id: str | None, prefix: str = "") -> Row:
+    """`ClusterId` and `ProcId` of a job's id, which a spreadsheet would read as a decimal fraction."""
+    cluster, _, proc = (job_id or "").partition(".")
+    is_id = all(part.isascii() and part.isdigit() and len(part) < 20 for part in (cluster, proc))
+    return {
+        f"{prefix}ClusterId": int(cluster) if is_id else None,
+        f"{prefix}ProcId": int(proc) if is_id else None,
+    }
+
+
 def on_machine(machine: str, *command: str) -> str:
+    """The shell line that runs the command on that machine."""
     return shlex.join(["ssh", machine.lstrip("-"), *command])
 
 
-def judge_claim(slot: LiveSlot, queued: Ad | None, rules: IdleRules, view: Viewpoint) -> Idleness | None:
-    """`queued` is the job's ad, if its schedd answered."""
+def judge_claim(slot: LiveSlot, queued: Ad | None, rules: IdleRules, view: Viewpoint) -> Iterator[Idleness]:
+    """The ways in which a claimed slot's GPUs are idle. `queued` is its job's ad, if the schedd answered."""
     entered = number(slot.ad.get("jobstart" if slot.global_job_id else "enteredcurrentactivity"))
     held_for = max(slot.now - entered, 0) if entered else None
     schedd = schedd_of(slot.global_job_id or "") or None
@@ -91,46 +79,58 @@ def judge_claim(slot: LiveSlot, queued: Ad | None, rules: IdleRules, view: Viewp
             kind, slot.machine, gpus, detail, command, slot.owner, slot.job_id, held_for, None, schedd
         )
 
+    activities = [slot.activity(live, rules.below) for live in slot.gpus]
+    asked = (
+        math.inf
+        if queued is None or queued.get("requestgpus_expr")
+        else number(queued.get("requestgpus")) or 0
+    )
+    problem = next((activity.unmeasured for activity in activities if activity.unmeasured), None)
     if not slot.global_job_id:
         vacate = shlex.join(["condor_vacate", *view.options(), "-name", str(slot.ad.get("name"))])
-        return found("claimed", "the slot is claimed, and runs no job", vacate)
-    activities = [slot.activity(live, rules.below) for live in slot.gpus]
-    asked = queued is None or queued.get("requestgpus") or queued.get("requestgpus_expr")
-    if not asked and not all(it.busy for it in activities):
+        yield found("claimed", "the slot is claimed, and runs no job", vacate)
+    elif not asked and not all(it.busy for it in activities):
         detail = "the job asked for no GPU, and its slot has one; START can keep such jobs out"
-        return found("not-requested", detail, shlex.join(["condor_vacate_job", *job]))
-    problem = next((activity.unmeasured for activity in activities if activity.unmeasured), None)
-    if problem == NOT_STARTED or (problem == "not-measured" and (held_for or 0) < rules.starting):
-        return found("starting", "its program has yet to be seen; it may be transferring input")
-    if problem == ReportReason.SUSPENDED:
+        yield found("not-requested", detail, shlex.join(["condor_vacate_job", *job]))
+    elif problem == NOT_STARTED or (problem == "not-measured" and (held_for or 0) < rules.starting):
+        yield found("starting", "its program has yet to be seen; it may be transferring input")
+    elif problem == ReportReason.SUSPENDED:
         since = number(slot.ad.get("enteredcurrentactivity"))
         paused = found("suspended", "the job is suspended, and keeps its GPUs")
-        return paused._replace(seconds=since and max(slot.now - since, 0))
-    if problem:
-        return found(
+        yield paused._replace(seconds=since and max(slot.now - since, 0))
+    elif problem:
+        yield found(
             "unmeasured", explain(problem), on_machine(slot.machine, "condor_gpu_monitor", "diagnose")
         )
-    idle = [activity for activity in activities if activity.idle]
-    if not idle:
-        return None
-    dates = [activity.since for activity in idle if activity.since]
-    since = max(dates) if len(dates) == len(idle) else None
-    kind, detail, worth_holding = _kind_of_idleness(slot, idle, since, rules)
-    hold = shlex.join(["condor_hold", "-reason", "its GPUs were idle", *job])
-    return found(kind, detail, hold if worth_holding else look)._replace(
-        gpus=[gpu for gpu, activity in zip(gpus, activities) if activity.idle],
-        seconds=since and max(slot.now - since, 0),
-    )
+    else:
+        idle = sorted(
+            (pair for pair in zip(gpus, activities) if pair[1].idle), key=lambda it: it[0].average or 0
+        )
+        extra = min(int(max(len({gpu.id for gpu in gpus}) - asked, 0)), len(idle))
+        for is_surplus, pairs in (True, idle[:extra]), (False, idle[extra:]):
+            if not pairs:
+                continue
+            dates = [activity.since for _, activity in pairs if activity.since]
+            since = max(dates) if len(dates) == len(pairs) else None
+            kind, detail, worth_holding = _kind_of_idleness(
+                slot, [it for _, it in pairs], len(gpus) - extra, since, rules
+            )
+            if is_surplus:
+                kind, detail = "surplus", f"the job asked for {asked:g} GPU(s), and its slot has {len(gpus)}"
+            hold = shlex.join(["condor_hold", "-reason", "its GPUs were idle", *job])
+            yield found(kind, detail, hold if worth_holding and not is_surplus else look)._replace(
+                gpus=[gpu for gpu, _ in pairs], seconds=since and max(slot.now - since, 0)
+            )
 
 
 def _kind_of_idleness(
-    slot: LiveSlot, idle: list[Activity], since: float | None, rules: IdleRules
+    slot: LiveSlot, idle: list[Activity], gpus: int, since: float | None, rules: IdleRules
 ) -> tuple[str, str, bool]:
-    """Also its detail, and whether holding the job would lose no work."""
+    """The kind of a job's idle GPUs, its detail, and whether holding the job would lose no work."""
     measure = "SM activity" if all(activity.by_sm for activity in idle) else "utilization"
     detail = f"{measure} is under {rules.below * 100:g}%"
-    if len(idle) < len(slot.gpus):
-        return "partly-idle", f"{detail} on {len(idle)} of its {len(slot.gpus)} GPUs", False
+    if len(idle) < gpus:
+        return "partly-idle", f"{detail} on {len(idle)} of its {gpus} GPUs", False
     if slot.detail.final:
         return "went-idle", "its program has ended; it may be transferring output", False
     if not slot.detail.idle_since:

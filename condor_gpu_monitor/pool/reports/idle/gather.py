@@ -1,4 +1,4 @@
-"""Gathering what is idle, now or over a period."""
+"""Asks a pool which of its GPUs are idle now."""
 
 from __future__ import annotations
 
@@ -12,14 +12,13 @@ from condor_gpu_monitor.common.tables.columns import Table
 from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
-from condor_gpu_monitor.pool.allocation.table import allocation_table
 from condor_gpu_monitor.pool.billing.rates import Rates
-from condor_gpu_monitor.pool.history.coverage import Coverage, Period
+from condor_gpu_monitor.pool.history.coverage import Coverage
 from condor_gpu_monitor.pool.history.run import schedd_of
 from condor_gpu_monitor.pool.history.schedds import HELD_A_GPU, RUNNING, queue_ads
-from condor_gpu_monitor.pool.reports.idle.claim import Idleness, IdleRules, Viewpoint
+from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
+from condor_gpu_monitor.pool.reports.idle.claim import Idleness, Viewpoint
 from condor_gpu_monitor.pool.reports.idle.now import IdleNow, idle_table
-from condor_gpu_monitor.pool.reports.idle.past import IdlePast
 from condor_gpu_monitor.pool.reports.leases.gather import present_lease_use
 from condor_gpu_monitor.pool.reports.leases.use import LeaseUse
 from condor_gpu_monitor.pool.reports.sources import Sources
@@ -27,30 +26,10 @@ from condor_gpu_monitor.pool.reports.sources import Sources
 QUEUE_TIMEOUT = 30.0
 
 
-def idle_over(
-    sources: Sources,
-    period: Period,
-    leases: Sequence[Lease],
-    rules: IdleRules,
-    rates: Rates | None,
-    now: float,
-) -> tuple[Table, str, Coverage]:
-    """The table, a sentence on what it covers, and its warnings."""
-    past = IdlePast(period, rules, sources.options)
-    leases = [] if sources.constraint or sources.pool.names else leases
-    joined = LeaseUse(leases, period, now, None)
-    history = sources.history(period)
-    history.pause_rule = rules.for_pauses
-    with allocation_table(history, leases, now=now, each_run=past.seen) as table:
-        joined.read(table)
-    coverage = history.coverage
-    return past.table(joined, coverage, rates), coverage.statement(), coverage
-
-
 def idle_now(
     sources: Sources, leases: Sequence[Lease], rules: IdleRules, rates: Rates | None, now: float
 ) -> tuple[Table, str, Coverage]:
-    """As `idle_over`, from the slots' ads."""
+    """The table of what is idle now, a sentence on what it covers, and its warnings."""
     notes: list[str] = []
     slots = sources.slots(notes)
     joined, coverage = present_lease_use(sources, leases, slots, now)
@@ -83,7 +62,7 @@ def idle_findings(
 
 
 def _running_jobs(sources: Sources, extra: list[str]) -> tuple[dict[str, Ad], list[str]]:
-    """Slot ads don't say what their job asked for."""
+    """The running jobs' ads by GlobalJobId, since slot ads lack their requests, and any problems."""
     attributes = ["GlobalJobId", "ClusterId", "ProcId", "RequestGpus", "RequestGpus_EXPR", *extra]
     try:
         locations, problems = sources.pool.schedds()

@@ -20,15 +20,16 @@ from condor_gpu_monitor.common.tables.columns import (
 )
 from condor_gpu_monitor.leases.lease import LeasedGpu
 from condor_gpu_monitor.pool.ads.classads import Ad
-from condor_gpu_monitor.pool.ads.live import LiveSlot
-from condor_gpu_monitor.pool.billing.cost import cost_of
+from condor_gpu_monitor.pool.ads.live import LiveSlot, blocking_contexts
+from condor_gpu_monitor.pool.billing.charges import cost_of
 from condor_gpu_monitor.pool.billing.rates import Rates, cents
 from condor_gpu_monitor.pool.history.coverage import Coverage
+from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
 from condor_gpu_monitor.pool.reports.idle.claim import (
     KINDS,
     Idleness,
-    IdleRules,
     Viewpoint,
+    id_fields,
     judge_claim,
     on_machine,
 )
@@ -53,8 +54,7 @@ class IdleNow:
     def findings(self) -> Iterator[Idleness]:
         for slot in self._slots:
             queued = self._jobs.get(slot.global_job_id or "")
-            finding = judge_claim(slot, queued, self._rules, self._view) if slot.claimed else None
-            if finding:
+            for finding in judge_claim(slot, queued, self._rules, self._view) if slot.claimed else ():
                 yield self._with_lease(finding, slot)
         yield from self._stale_contexts()
         yield from self._unclaimed()
@@ -112,7 +112,7 @@ class IdleNow:
                 ]
                 if active:
                     leased[active[0][0].lease.id].append((live.gpu, active[0][1]))
-                else:
+                elif slot.monitor_problem or not blocking_contexts(live.status):
                     problem = None if slot.monitor_problem else slot.device_problem(live)
                     unleased[slot.machine, problem, self._closed_by(slot.machine, live.gpu)].append(live.gpu)
         for use in self._leases.uses:
@@ -147,7 +147,7 @@ class IdleNow:
                 yield Idleness("free", machine, free, self._why_free(machine), None)
 
     def _closed_by(self, machine: str, gpu: Gpu) -> str | None:
-        """A backfill slot and a primary one may both offer it."""
+        """Why no job can have the GPU, if every slot that offers it, backfill or primary, is closed."""
         offering = (
             slot for slot in self._by_machine[machine] if any(it.gpu.id == gpu.id for it in slot.gpus)
         )
@@ -182,6 +182,7 @@ def idle_table(findings: Iterable[Idleness], rules: IdleRules, rates: Rates | No
         Column("Cost", "COST" if rates else None, money),
         Column("Detail", "DETAIL"),
         Column("Command", "COMMAND"),
+        *map(Column, id_fields(None)),
     ]
     rows = [_row(finding, rates) for finding in kept]
     return Table("Idle GPUs now", columns, rows, None, "No GPU is idle.")
@@ -195,6 +196,7 @@ def _row(finding: Idleness, rates: Rates | None) -> Row:
         "Kind": finding.kind,
         "Owner": finding.owner,
         "JobId": finding.job,
+        **id_fields(finding.job),
         "Schedd": finding.schedd,
         "Lease": finding.lease,
         "Machine": finding.machine,

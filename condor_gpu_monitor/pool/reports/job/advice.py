@@ -1,214 +1,273 @@
-"""What a job's owner should change, from the figures of its latest run."""
+"""What a job's owner should change, from how its runs ended and from the figures of the latest."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from statistics import median
 
-from condor_gpu_monitor.common.attributes.timeline_reading import Timeline
+from condor_gpu_monitor.common.attributes.reading import Detail, Gpu, Throttled
+from condor_gpu_monitor.common.attributes.timeline_reading import Step
 from condor_gpu_monitor.common.inputs.times import show_duration
 from condor_gpu_monitor.common.model import IDLE_BELOW
 from condor_gpu_monitor.common.reasons import Reason, explain
-from condor_gpu_monitor.common.tables.columns import Row, mebibytes, percent
-from condor_gpu_monitor.pool.ads.live import is_sure
-from condor_gpu_monitor.pool.reports.job.course_advice import LONG_WAIT, Loss, losses, on_growth
-from condor_gpu_monitor.pool.reports.job.cpus import why_it_waits
-from condor_gpu_monitor.pool.reports.job.phases import growth_of, phases_of
-from condor_gpu_monitor.pool.reports.job.throttling import throttling_advice
+from condor_gpu_monitor.common.tables.columns import mebibytes, percent
+from condor_gpu_monitor.pool.history.run import JobRun, Outcome
+from condor_gpu_monitor.pool.reports.idle.assessment import STARTING, UNDERUSED, Assessment
+from condor_gpu_monitor.pool.reports.job.endings import on_endings, with_larger_gpus
+from condor_gpu_monitor.pool.reports.job.job import Job
+from condor_gpu_monitor.pool.reports.job.request import (
+    CPUS_FULL,
+    MEMORY_MARGIN,
+    Advice,
+    KnownGpus,
+    is_full,
+    memory_line,
+    memory_needed,
+)
 
-UNTOUCHED = 0.01
-STARVED = 0.5
-WELL_LOADED = 0.8
-MEMORY_MARGIN = 1.2
-FITS_SMALLER = 0.4  # of the GPU's memory, margin included
-SMALLEST_GPU = 16 * 1024  # MiB; below this there is little to step down to
-NEARLY_FULL = 0.95
-LOW_SM = 0.25  # of utilization
-SHORT_RUN = 300
-STARTING = 900  # seconds for which a running job may still be loading its data
-ONGOING = "running", "suspended"
+SHORT_RUN = 300  # seconds
+_WELL_LOADED = 0.8
+_FITS_SMALLER = 0.4  # of the GPU's memory, margin included
+_SMALLEST_GPU = 16 * 1024  # MiB; below this there is little to step down to
+_LOW_SM = 0.25  # of utilization
+_LONG_TRANSFER = 600  # seconds
+_ONE_THREAD = 0.85, 1.15  # CPUs
+_HARMFUL_THROTTLING = 0.05  # of the run
+# Memory grows if it rises in nearly each of this many parts of the run, and by this part of its peak.
+_GROWTH_PARTS, _GROWTH = 8, 0.1
+# A run that ended in one of these ways within so many seconds says nothing about the job's request.
+_CUT_SHORT: dict[Outcome | None, float] = {
+    Outcome.FAILED: STARTING,
+    Outcome.EVICTED: SHORT_RUN,
+    Outcome.REMOVED: SHORT_RUN,
+}
 
 
-class Advice(NamedTuple):
-    code: str
-    text: str
-    submit: str | None = None  # the line for the submit file
+def is_cut_short(run: JobRun) -> bool:
+    return run.seconds < _CUT_SHORT.get(run.outcome, 0)
 
 
-def advise(job: Row, timeline: Timeline | None) -> list[Advice]:
-    if job["SetAside"]:
-        copy = f" Its copy is job {job['RoutedTo']}, perhaps on another schedd." if job["RoutedTo"] else ""
-        return [Advice("set-aside", f"Reports leave this ad out: {job['SetAside'].words}.{copy}")]
-    if not job["Runs"]:
-        waiting = job["RequestGpus"] and job["Status"] in ("idle", "held", "running")
-        return [Advice("no-run", "The job has yet to run on a GPU." if waiting else "The job held no GPU.")]
-    advice = []
-    if job["Errors"]:
-        text = f"The GPU reported {job['Errors']}. Check the job's results, and tell the pool's admins."
-        advice.append(Advice("gpu-errors", text))
-    if slowed := throttling_advice(job["Devices"], job["Runs"][-1]["Machine"]):
-        advice.append(Advice("gpu-throttled", slowed))
-    if not job["RequestGpus"]:
+def advise(job: Job, known_gpus: Callable[[], KnownGpus]) -> list[Advice]:
+    """All the advice on a job that has run. `known_gpus` is called only if the advice needs the pool's."""
+    run, endings = job.runs[-1], list(on_endings(job, known_gpus))
+    advice = [*endings, *_on_hardware(job, run)]
+    if not job.gpus:
         text = "The job asked for no GPU, but took a slot that has one."
         return [*advice, Advice("not-requested", text, "requirements = (TARGET.GPUs ?: 0) == 0")]
-    latest = job["Runs"][-1]
-    measured_part = 1 - latest["GPUHoursUnmeasured"] / (latest["GPUHoursAllocated"] or 1)
-    seconds = _program_seconds(job)
-    if job["Status"] in ONGOING and (latest["Seconds"] if seconds is None else seconds) < STARTING:
-        text = f"It is too early for advice: ask again once its figures cover {show_duration(STARTING)}."
-        return [*advice, Advice("starting", text)]
-    if job["Reason"] == Reason.WRONG_GPU:
+    if run.gpus > math.ceil(job.gpus):
+        text = (
+            f"HTCondor gave it {run.gpus:g} GPUs, though it asked for {job.gpus:g}, most likely on "
+            "the claim of a larger job. Its request is not at fault. Tell the pool's admins."
+        )
+        advice.append(Advice("surplus", text))
+    found, doubt = job.assessment()
+    if doubt == Reason.WRONG_GPU:
         text = "It computed on a GPU that it was not given. Don't set or clear CUDA_VISIBLE_DEVICES in it."
         return [*advice, Advice("wrong-gpu", text)]
-    if job["Utilization"] is None or not is_sure(job["Reason"], measured_part):
-        text = f"There is no sure figure to advise from: {explain(job['Reason'] or 'no-figure')}."
+    if is_cut_short(run):
+        return advice
+    if doubt == "starting":
+        text = f"It is too early for advice: ask again once its figures cover {show_duration(STARTING)}."
+        return [*advice, Advice("starting", text)]
+    if doubt:
+        text = f"There is no sure figure to advise from: {explain(doubt)}."
         return [
             *advice,
             Advice("unmeasured", f"{text} `condor_gpu_monitor diagnose` on the node tells more."),
         ]
-    changes = _changes(job, timeline)
-    if not changes:
-        return [*advice, Advice("fine", f"Job {job['JobId']} makes good use of what it requests.")]
-    seconds = seconds or latest["Seconds"]
-    if seconds < SHORT_RUN:
-        text = f"These figures cover only {show_duration(seconds)}, so start-up may weigh on them."
+    growth = None if found.is_untouched else _on_growth(run.steps() or [], job.peak(run)[1])
+    changes = list(_on_idle_periods(run, found))
+    if run.outcome is Outcome.FAILED:
+        # What a failed run did may show the cause, but not what a sound run would need.
+        changes += [Advice("never-used", "It ran next to nothing on its GPU(s).")] * found.is_untouched
+        return advice + [it._replace(submit=None) for it in [*changes, growth] if it]
+    if found.is_untouched:
+        changes.append(_on_never_used(job, run))
+    else:
+        changes += _on_use(job, run, found)
+        # The peak of memory that keeps growing says nothing of the size that the job needs.
+        changes += [growth] if growth else _on_memory(job, run, found, known_gpus)
+    changes += _on_transfer(job, run)
+    if changes and run.measured < SHORT_RUN:
+        text = f"These figures cover only {show_duration(run.measured)}, so start-up may weigh on them."
         changes.append(Advice("short-run", text))
-    return advice + changes
+    fine = Advice("fine", f"Job {run.job_id} makes good use of what it requests.")
+    return advice + (changes if changes or endings else [fine])
 
 
-def _program_seconds(job: Row) -> float | None:
-    """Those for which its figures hold."""
-    seconds: float | None = job["ProgramSeconds"]
-    return None if seconds is None else seconds + job["SecondsAfterUpdate"] * job["Extended"]
+def harmful_throttling(gpu: Gpu) -> float:
+    """The part of the run in which heat or the hardware's brake slowed the GPU. A power limit is no harm."""
+    return (gpu.throttled.heat or 0.0) + (gpu.throttled.power_brake or 0.0) if gpu.throttled else 0.0
 
 
-def _changes(job: Row, timeline: Timeline | None) -> list[Advice]:
-    phases = timeline and phases_of(timeline, max(job["GPUs"] - len(_untouched_gpus(job)), 1))
-    growth = timeline and growth_of(timeline)
-    if not phases and _is_untouched(job):
-        return [_never_used(job), *_on_transfer(job)]
-    lost = list(losses(_program_seconds(job) or 0, job["IdleSeconds"] or 0, phases))
-    # The peak of memory that keeps growing says nothing of the size that the job needs.
-    memory = (
-        [Advice("memory-grows", on_growth(growth, job["MemoryTotal"]))] if growth else _on_memory(job, lost)
-    )
-    return [*_on_use(job, lost), *memory, *_on_transfer(job)]
+def _on_hardware(job: Job, run: JobRun) -> Iterator[Advice]:
+    if errors := job.ad_of(run)[0].errors:
+        text = f"The GPU reported {errors}. Check the job's results, and tell the pool's admins."
+        yield Advice("gpu-errors", text)
+    worst = max(run.devices, key=harmful_throttling)
+    if (part := harmful_throttling(worst)) >= _HARMFUL_THROTTLING:
+        how = worst.throttled or Throttled()
+        cause = "Heat" if (how.heat or 0) >= (how.power_brake or 0) else "A hardware brake"
+        clock = f", to {how.clock:.0f} of its {how.max_clock:.0f} MHz" if how.clock and how.max_clock else ""
+        text = (
+            f"{cause} slowed {worst.id} for {percent(min(part, 1))} of the run{clock}. The job may have "
+            f"taken longer through no fault of its own. Tell the admins of {run.machine or 'its node'}."
+        )
+        yield Advice("gpu-throttled", text)
 
 
-def _is_untouched(job: Row) -> bool:
-    # A short spell of work in a long run averages to almost nothing too.
-    idle, seconds = job["IdleSeconds"], _program_seconds(job)
-    worked = idle and seconds and idle < seconds - 3 and job["Utilization"] * seconds > 1
-    return bool(job["Utilization"] < UNTOUCHED and not worked)
-
-
-def _untouched_gpus(job: Row) -> list[str]:
-    # In a run that was mostly idle, a GPU that did its share of the work is under the limit too.
-    limit = min(UNTOUCHED, job["Utilization"] / 2)
-    return [
-        gpu["Id"] for gpu in job["Devices"] if gpu["Utilization"] is not None and gpu["Utilization"] < limit
-    ]
-
-
-def _speed_up(job: Row, lost: Sequence[Loss]) -> float:
-    """By this factor the run's averages were higher while it worked."""
-    seconds = _program_seconds(job) or 0
-    working = seconds - sum(loss.seconds for loss in lost)
-    return min(seconds / max(working, 1), 1 / (job["Utilization"] or 1)) if lost else 1
-
-
-def _never_used(job: Row) -> Advice:
-    held = (
-        f"It took {mebibytes(job['Memory'])} there, but ran"
-        if job["Memory"] and job["Monitor"] == "ours"
-        else "It ran"
-    )
+def _on_never_used(job: Job, run: JobRun) -> Advice:
+    peak = job.peak(run)[0] if run.figures_start else 0  # The stock monitor's has the driver's reserve in it.
     text = (
-        f"{held} next to nothing on its GPU(s). "
+        f"It {f'took {mebibytes(peak)} there, but ' if peak else ''}ran next to nothing on its GPU(s). "
         "Check that the program is built for GPUs and set to use them, or ask for none."
     )
     return Advice("never-used", text, "request_gpus = 0")
 
 
-def _on_use(job: Row, lost: Sequence[Loss]) -> Iterator[Advice]:
-    gpus, use = job["GPUs"], job["Utilization"]
-    for loss in lost:
-        yield Advice(loss.code, loss.text, loss.submit)
-    use, untouched = use * _speed_up(job, lost), _untouched_gpus(job)
-    if 0 < len(untouched) < gpus:
-        text = f"It never used {', '.join(untouched)}. Ask for fewer GPUs, or make the program use them all."
-        yield Advice("untouched-gpu", text, f"request_gpus = {gpus - len(untouched):g}")
-        use, gpus = use * gpus / (gpus - len(untouched)), gpus - len(untouched)
-    needed = max(math.ceil(use * gpus / WELL_LOADED), _gpus_for_memory(job), 1)
-    if use < STARVED and needed < gpus:
+def _on_idle_periods(run: JobRun, found: Assessment) -> Iterator[Advice]:
+    began, whole = max(run.figures_start or 0, run.start), show_duration(run.measured)
+    by_kind = {period.kind: period for period in found.periods}
+    stalls = [period for period in found.periods if period.kind == "stalled"]
+    if start := by_kind.get("slow-start"):
         text = (
-            f"{gpus:g} GPUs were each busy {percent(use)} of the time. "
-            "Fewer may be as fast, and start sooner."
+            f"Its GPU(s) did nothing for the first {show_duration(start.seconds)} of {whole}. "
+            "Fetch, unpack and prepare its data in an earlier job without GPUs."
         )
-        yield Advice("fewer-gpus", text, f"request_gpus = {needed}")
-    if use < STARVED:
-        yield _starved(job, use)
-    elif job["SMActivity"] is not None and job["SMActivity"] < LOW_SM * job["Utilization"]:
+        yield Advice("slow-start", text)
+    if stalls and found.stalls_recur:
+        every = median(later.since - stall.since for stall, later in zip(stalls, stalls[1:]))
         text = (
-            f"The GPU was busy, but its kernels filled only {percent(job['SMActivity'])} of its "
-            "multiprocessors. "
-            "Use larger batches, or a smaller GPU."
+            f"Its GPU(s) stalled {len(stalls)} times, about every {show_duration(every)}, which took "
+            f"{percent(sum(it.seconds for it in stalls) / run.measured)} of the run. Look at what it does "
+            "then, such as saving a checkpoint or loading data, and do that less often or in the background."
+        )
+        yield Advice("stalls", text)
+    elif stalls:
+        when = " and ".join(
+            f"{show_duration(it.seconds)} from {show_duration(it.since - began)} on" for it in stalls
+        )
+        text = (
+            f"In mid-run, its GPU(s) did nothing for {when}. See in its log what it did then. If that needs "
+            "no GPU, split the job there."
+        )
+        yield Advice("pause", text)
+    if end := by_kind.get("went-idle"):
+        limit = math.ceil(max(end.since - began, run.measured - end.seconds) * 1.5 / 60) * 60
+        text = (
+            f"Its GPU(s) did nothing for the last {show_duration(end.seconds)} of {whole}. Move that work "
+            f"to a job without GPUs. If the program hangs, limit it to {limit} seconds."
+        )
+        yield Advice("went-idle", text, f"allowed_execute_duration = {limit}")
+
+
+def gpus_needed(job: Job, found: Assessment) -> int:
+    """The GPUs on which the latest run did work, but never more than the job asked for."""
+    asked = math.ceil(job.gpus)
+    return 0 if found.is_untouched else min(math.ceil(found.working), asked) if found.partly_idle else asked
+
+
+def _on_use(job: Job, run: JobRun, found: Assessment) -> Iterator[Advice]:
+    gpus, use = gpus_needed(job, found), found.use
+    if gpus < job.gpus:
+        idle = [it.gpu_id or "a GPU" for it in found.partly_idle]
+        text = (
+            f"It did next to nothing on {', '.join(idle)}. Ask for {gpus}, or make the program use them all."
+        )
+        yield Advice("untouched-gpu", text, f"request_gpus = {gpus}")
+    filled = sum(gpu.memory / gpu.memory_total for gpu in run.devices if gpu.memory and gpu.memory_total)
+    enough = max(math.ceil(use * found.working / _WELL_LOADED), math.ceil(filled * MEMORY_MARGIN), 1)
+    if use < UNDERUSED and enough < min(gpus, found.working):
+        text = f"{found.working:g} GPUs were each busy {percent(use)} of the time. Fewer may be as fast."
+        yield Advice("fewer-gpus", text, f"request_gpus = {enough}")
+    if use < UNDERUSED:
+        yield on_waiting(use, job.cpus, job.busy_cpus())
+    elif run.sm_average is not None and run.sm_average < _LOW_SM * (run.average or 0):
+        text = (
+            f"The GPU was busy, but its kernels filled only {percent(run.sm_average / run.gpus)} of its "
+            "multiprocessors. Use larger batches, or a smaller GPU."
         )
         yield Advice("small-kernels", text)
 
 
-def _gpus_for_memory(job: Row) -> int:
-    sized = [
-        gpu["Memory"] / gpu["MemoryTotal"] for gpu in job["Devices"] if gpu["Memory"] and gpu["MemoryTotal"]
-    ]
-    return math.ceil(sum(sized) * MEMORY_MARGIN)
-
-
-def _starved(job: Row, use: float) -> Advice:
-    wait = why_it_waits(job["RequestCpus"], job["CpusBusy"])
-    text = f"The GPU waited for work {percent(1 - use)} of the time{wait.cause}"
-    return Advice("starved", text, f"request_cpus = {wait.cpus}") if wait.starved else Advice("waiting", text)
-
-
-def _on_memory(job: Row, lost: Sequence[Loss]) -> Iterator[Advice]:
-    peak, total = job["Memory"], job["MemoryTotal"]
-    if not peak or not total or job["Reason"]:
-        return
-    needed = math.ceil(peak * MEMORY_MARGIN / 1024) * 1024
-    setting = f"gpus_minimum_memory = {needed}"
-    used = f"Its peak was {mebibytes(peak)} of the GPU's {mebibytes(total)}."
-    if peak >= NEARLY_FULL * total:
-        text = (
-            f"{used} Unless the program takes all memory at its start, a larger input will need a larger GPU."
+def on_waiting(use: float, cpus: int, busy: float | None) -> Advice:
+    """Why a GPU at this `use` has to wait: `starved` if more CPUs may help, and else `waiting`."""
+    text = f"The GPU waited for work {percent(1 - use)} of the time"
+    more = f"request_cpus = {cpus * 2}"
+    if busy is None:
+        text += (
+            ", and the use of its CPUs is not known. Feed it faster: read input from the job's scratch "
+            "folder, and load data in more workers, with CPUs for them."
         )
-        yield Advice("memory-full", text, setting)
-    elif needed <= FITS_SMALLER * total and total > SMALLEST_GPU:
-        load = job["SMActivity"] if job["SMActivity"] is not None else job["Utilization"]
-        light = load * _speed_up(job, lost) < STARVED
-        asked = (job["GPUsMinMemory"] or 0) > 2 * needed
-        if light or asked:
-            whole = job["GPUs"] == 1 and not any(gpu["Profile"] for gpu in job["Devices"])
-            kind = "A smaller GPU, or a MIG slice," if whole and light else "A smaller GPU"
+        return Advice("starved", text, more)
+    if busy >= CPUS_FULL * cpus:
+        text += f", while the job's {cpus} CPU(s) were full. Give it more, and more data-loading workers."
+        return Advice("starved", text, more)
+    text += f", while only {busy:.1f} of the job's {cpus} CPU(s) were busy, so more CPUs won't help."
+    if _ONE_THREAD[0] <= busy <= _ONE_THREAD[1]:
+        return Advice("waiting", f"{text} One thread seems to do all the work: load data in more workers.")
+    return Advice(
+        "waiting", f"{text} It may wait for files or the network: read input from its scratch folder."
+    )
+
+
+def _on_memory(
+    job: Job, run: JobRun, found: Assessment, known_gpus: Callable[[], KnownGpus]
+) -> Iterator[Advice]:
+    peak, size = job.peak(run)
+    if not (peak and size) or run.reason not in (None, Reason.STOPS_EARLY):
+        return
+    needed, used = (
+        memory_needed(peak, size),
+        f"Its peak was {mebibytes(peak)} of the GPU's {mebibytes(size)}.",
+    )
+    if is_full(peak, size):
+        text = f"{used} Unless the program takes all memory at its start, a larger input will not fit."
+        yield with_larger_gpus(Advice("memory-full", text), peak, size, known_gpus())
+    elif needed <= _FITS_SMALLER * size and size > _SMALLEST_GPU:
+        filled = 1 if run.sm_average is None or not run.average else run.sm_average / run.average
+        is_light = found.use * filled < UNDERUSED
+        if is_light or job.least_memory > 2 * needed:
+            is_whole = run.gpus == 1 and not run.devices[0].profile
             text = (
-                f"{used} {kind} would hold it. Ask only for that memory, and drop any require_gpus that "
-                "names a model."
+                f"{used} A smaller GPU{', or a MIG slice,' * (is_whole and is_light)} would hold it. "
+                "Ask only for that memory, and drop any require_gpus that names a model."
             )
-            yield Advice("smaller-gpu", text, setting)
+            yield Advice("smaller-gpu", text, memory_line(needed))
 
 
-def _on_transfer(job: Row) -> Iterator[Advice]:
-    program = job["ProgramSeconds"] and job["ProgramSeconds"] + job["SecondsAfterUpdate"]
-    wall = job["Runs"][-1]["Seconds"] - job["SuspendedSeconds"]
-    # A running job's figures lag behind its wall time.
-    if (
-        program is not None
-        and job["Status"] == "completed"
-        and wall - program >= max(LONG_WAIT, IDLE_BELOW * 4 * wall)
-    ):
+def _on_growth(steps: Sequence[Step], size: float) -> Advice | None:
+    """Advice on memory that rose all through the work. A few steps up, as between phases, are not that."""
+    busy = [step.start for step in steps if (step.average or 0) >= IDLE_BELOW]
+    seen = [
+        (it.memory, it.start) for it in steps if it.memory and (not busy or busy[0] <= it.start <= busy[-1])
+    ]
+    if len(seen) < 2 * _GROWTH_PARTS:
+        return None
+    ends = [len(seen) * number // _GROWTH_PARTS for number in range(1, _GROWTH_PARTS + 1)]
+    # The first part has the program's loading in it, and is left out.
+    peaks, times = zip(*(max(seen[start:end], key=lambda it: it[0]) for start, end in zip(ends, ends[1:])))
+    grown, seconds = peaks[-1] - peaks[0], times[-1] - times[0]
+    rises = [later - peak for peak, later in zip(peaks, peaks[1:])]
+    is_steady = sum(rise > grown / len(rises) / 4 for rise in rises) >= len(rises) - 1
+    if not (is_steady and min(rises) >= 0 and rises[-1] > 0 and grown >= _GROWTH * peaks[-1]):
+        return None
+    text = f"Its GPU memory kept growing, from {mebibytes(peaks[0])} to {mebibytes(peaks[-1])}"
+    text += f" in {show_duration(seconds)}."
+    if size > peaks[-1]:
+        left = show_duration((size - peaks[-1]) / grown * seconds)
+        text += f" At that rate it fills the GPU's {mebibytes(size)} in another {left}."
+    return Advice("memory-grows", f"{text} Look for a leak, such as tensors kept from one step to the next.")
+
+
+def _on_transfer(job: Job, run: JobRun) -> Iterator[Advice]:
+    wall, detail = run.seconds - run.suspended, job.ad_of(run)[0].detail
+    program = detail.seconds if isinstance(detail, Detail) else None
+    outside = wall - program - run.after_update if program else 0
+    if run.outcome is Outcome.COMPLETED and outside >= max(_LONG_TRANSFER, wall / 5):
         text = (
-            f"It held its GPU(s) for {show_duration(wall - program)} before and after its program, mostly "
-            "for file transfer. Trim transfer_input_files and transfer_output_files, or do more work in "
-            "each job."
+            f"It held its GPU(s) for {show_duration(outside)} before and after its program, mostly for file "
+            "transfer. Trim transfer_input_files and transfer_output_files, or do more work in each job."
         )
         yield Advice("slow-transfer", text)

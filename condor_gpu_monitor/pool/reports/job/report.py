@@ -1,13 +1,13 @@
-"""One job: its facts, its latest run's figures, each GPU and each run."""
+"""The report on one job: its facts, its latest run's figures, each GPU and each run."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import to_builtins
 
-from condor_gpu_monitor.common.attributes.reading import Detail, number, read, text, within
+from condor_gpu_monitor.common.attributes.reading import Detail, number, text, within
 from condor_gpu_monitor.common.attributes.timeline_reading import (
     ATTRIBUTE,
     BadTimeline,
@@ -24,37 +24,35 @@ from condor_gpu_monitor.common.tables.columns import (
     hours,
     mebibytes,
     percent,
+    to_hours,
 )
-from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.live import LiveSlot
-from condor_gpu_monitor.pool.history.aside import SetAside
-from condor_gpu_monitor.pool.history.figures import IMPOSSIBLE, LEFT_OVER, NO_RECORD
-from condor_gpu_monitor.pool.history.job_ad import JobAd
-from condor_gpu_monitor.pool.history.records import read_record
-from condor_gpu_monitor.pool.history.run import JobRun
-from condor_gpu_monitor.pool.history.runs import runs_of_job
-from condor_gpu_monitor.pool.reports.job.advice import ONGOING, advise
-from condor_gpu_monitor.pool.reports.job.cpus import busy_cpus
-from condor_gpu_monitor.pool.reports.job.finding import FoundJob, latest_of, record_of
-from condor_gpu_monitor.pool.reports.job.throttling import throttling_fact
-from condor_gpu_monitor.pool.reports.shares import model_name
-from condor_gpu_monitor.pool.reports.usage.report import HOURS_COLUMNS, Tally
+from condor_gpu_monitor.pool.allocation.shares import model_name
+from condor_gpu_monitor.pool.history.figures import IMPOSSIBLE, LEFT_OVER
+from condor_gpu_monitor.pool.history.run import JobRun, Outcome
+from condor_gpu_monitor.pool.reports.job.advice import advise
+from condor_gpu_monitor.pool.reports.job.endings import show_signal
+from condor_gpu_monitor.pool.reports.job.job import Job, hours_of, lost_seconds
+from condor_gpu_monitor.pool.reports.job.request import Advice, KnownGpus
+from condor_gpu_monitor.pool.reports.job.selection import JobKey
+from condor_gpu_monitor.pool.reports.usage.report import HOURS_COLUMNS
 
-STATUSES = {
-    1: "idle",
-    2: "running",
-    3: "removed",
-    4: "completed",
-    5: "held",
-    6: "transferring output",
-    7: "suspended",
-}
 # By field of the report: its label, and the job attribute that holds it summed over the GPUs.
 COUNTERS = {
     "SMActivity": ("SM activity", "gpussmaverageusage"),
     "Occupancy": ("Occupancy", "gpusoccupancyaverageusage"),
     "TensorActivity": ("Tensor cores", "gpustensoraverageusage"),
     "Bandwidth": ("Bandwidth", "gpusbandwidthaverageusage"),
+}
+_THROTTLING = {"Heat": "by heat", "PowerBrake": "by its hardware's brake", "PowerCap": "by its power limit"}
+_WITHOUT_A_RUN: Row = {
+    **dict.fromkeys(
+        ["Outcome", "Utilization", *COUNTERS, "Memory", "MemoryTotal", "EnergyKWh", "ProgramSeconds"]
+    ),
+    **dict.fromkeys(
+        ["SecondsAfterUpdate", "SuspendedSeconds", "IdleSeconds", "Updated", "Monitor", "Reason"]
+    ),
+    **{"Errors": None, "CpusBusy": None, "GPUs": 0, "Extended": False, "Devices": []},
 }
 
 
@@ -65,88 +63,79 @@ class Bar(NamedTuple):
 
 
 class JobReport(dict[str, Any]):
-    """Its items are the report's JSON, of which the latest run's timeline is no part."""
+    """The fields of `report job --json`, with the latest run's timeline and any warnings beside them."""
 
     timeline: Timeline | None = None
     warnings: Sequence[str] = ()
 
 
-def describe_job(found: FoundJob, slots: Iterable[LiveSlot] = ()) -> JobReport:
-    """A running job's figures lag in the schedd, so its slot's are used."""
-    global_id = found.latest.get("globaljobid")
-    slot = next((slot for slot in slots if slot.global_job_id == global_id), None)
-    found = found.as_seen_by(slot)
-    ads, latest = found.ads, found.latest
-    runs = list(runs_of_job(filter(None, map(record_of, ads))))
-    job = read(latest, JobAd)
-    aside = None if runs else read_record(job, latest)
-    total = Tally()
-    for run in runs:
-        total.add(run, 1, run.gpus, run.average)
-    status = latest.get("jobstatus") if "epochwritedate" not in latest else None
-    fields: Row = {
-        "JobId": f"{latest['clusterid']}.{latest.get('procid', 0)}",
-        "GlobalJobId": text(latest.get("globaljobid")),
-        "Owner": text(latest.get("owner")),
-        "Group": runs[-1].group if runs else text(latest.get("acctgroup")),
-        "Project": text(latest.get("projectname")),
-        "Name": text(latest.get("jobbatchname")),
-        "Cmd": text(latest.get("cmd")),
-        "Status": STATUSES.get(status) if isinstance(status, int) else None,
-        "ExitCode": number(latest.get("exitcode")) if status == 4 else None,
-        "HoldReason": text(latest.get("holdreason")) if status == 5 else None,
-        "RequestGpus": runs[-1].requested if runs else job.requested,
-        "RequestCpus": number(latest.get("requestcpus")),
-        "CpusUsage": number(latest.get("cpususage")),
-        "GPUsMinMemory": number(latest.get("gpusminmemory")),
-        **total.hours(),
-        **_figures(runs[-1] if runs else None, ads),
-        "Policy": slot.policy_note if slot and runs and runs[-1].requested else None,
-        "Runs": [_run_row(run, ads) for run in runs],
-        "SetAside": aside if isinstance(aside, SetAside) else None,
-        "RoutedTo": text(job.routed_to),
+def describe_job(
+    key: JobKey, job: Job, slot: LiveSlot | None, known_gpus: Callable[[], KnownGpus]
+) -> JobReport:
+    """`slot` is the one on which the job runs, if any."""
+    ad, runs = job.ad, job.runs
+    fields = {
+        **key.ids(),
+        "Owner": job.fields.owner,
+        "Group": runs[-1].group if runs else job.fields.group,
+        "Project": job.fields.project,
+        "Name": text(ad.get("jobbatchname")),
+        "Cmd": text(ad.get("cmd")),
+        "Status": job.status,
+        **job.exit(),
+        "HoldReason": text(ad.get("holdreason")) if job.status == "held" else None,
+        "RequestGpus": job.gpus,
+        "RequestCpus": number(ad.get("requestcpus")),
+        "CpusUsage": number(ad.get("cpususage")),
+        "GPUsMinMemory": number(ad.get("gpusminmemory")),
+        **hours_of(runs),
+        "GPUHoursLost": to_hours(lost_seconds(runs)),
+        **(_figures(job, runs[-1]) if runs else _WITHOUT_A_RUN),
+        "Policy": slot.policy_note if slot and runs and job.gpus else None,
+        "Runs": [_run_row(job, run) for run in runs],
+        "SetAside": job.skipped,
+        "RoutedTo": text(job.fields.routed_to),
+        "Advice": [it.row() for it in (advise(job, known_gpus) if runs else [_why_no_run(job)])],
     }
     report = JobReport(fields)
     try:
-        report.timeline = _timeline(runs[-1], ads) if runs else None
+        report.timeline = _timeline(job, runs[-1]) if runs else None
     except BadTimeline as error:
-        report.warnings = [f"the timeline of job {report['JobId']} {error}, so it is set aside"]
-    ended = runs and report["Status"] not in ONGOING and not report["SecondsAfterUpdate"]
-    seconds = (report["ProgramSeconds"] or runs[-1].seconds) if ended else None
-    report["CpusBusy"] = busy_cpus(_own_ad(runs[-1], ads), seconds) if runs else None
-    if report["Status"] in ONGOING and report["Reason"] == Reason.STOPS_EARLY:
-        report["Reason"] = report["Runs"][-1]["Reason"] = None  # It only says that the run hasn't ended.
-    report["Advice"] = [
-        {"Code": code, "Text": words, "Submit": setting}
-        for code, words, setting in advise(report, report.timeline)
-    ]
+        report.warnings = [f"the timeline of job {key.job_id} {error}, so it is set aside"]
     return report
 
 
-def _own_ad(run: JobRun | None, ads: list[Ad]) -> Ad:
-    """The ad with the run's figures; an empty one if they aren't its own."""
-    if not run or run.reason in (NO_RECORD, LEFT_OVER) or not run.stands_for:
-        return {}
-    own = [ad for ad in ads if (record := record_of(ad)) and _is_same_run(record.run, run)]
-    return latest_of(own) if own else {}
+def _why_no_run(job: Job) -> Advice:
+    if job.skipped:
+        routed = text(job.fields.routed_to)
+        copy = f" Its copy is job {routed}, perhaps on another schedd." if routed else ""
+        return Advice("set-aside", f"Reports leave this ad out: {job.skipped.words}.{copy}")
+    waits = job.gpus and job.status in ("idle", "held", "running")
+    return Advice("no-run", "The job has yet to run on a GPU." if waits else "The job held no GPU.")
 
 
-def _timeline(run: JobRun, ads: list[Ad]) -> Timeline | None:
-    if run.reason == LEFT_OVER and latest_of(ads).get(ATTRIBUTE):
+def _timeline(job: Job, run: JobRun) -> Timeline | None:
+    if run.reason == LEFT_OVER and job.ad.get(ATTRIBUTE):
         raise BadTimeline("is an earlier run's")
-    timeline = timeline_of(_own_ad(run, ads))
+    timeline = timeline_of(job.ad_of(run)[1])
     if timeline and run.reason == IMPOSSIBLE:
         raise BadTimeline("belongs to impossible figures")
     return timeline
 
 
-def _is_same_run(one: JobRun, other: JobRun) -> bool:
-    return one.number == other.number or one.start == other.start > 0
+def reason_of(run: JobRun) -> str | None:
+    """The run's reason, unless it says only that a running job's figures stop early."""
+    return None if run.outcome is Outcome.RUNNING and run.reason == Reason.STOPS_EARLY else run.reason
 
 
-def _figures(run: JobRun | None, ads: list[Ad]) -> Row:
-    ad = _own_ad(run, ads)
-    figures = read(ad, JobAd)
+def per_gpu(run: JobRun, summed: object) -> float | None:
+    """An average that is summed over the run's GPUs, for each of them. None if it is not believable."""
+    value = None if run.average is None else within(summed, run.gpus)
+    return None if value is None else round(value / run.gpus, 6)
+
+
+def _figures(job: Job, run: JobRun) -> Row:
+    figures, ad = job.ad_of(run)
     detail = figures.detail if isinstance(figures.detail, Detail) else None
     is_ours = detail or figures.reason or "gpuscoverageusage" in ad
     devices = [
@@ -163,39 +152,32 @@ def _figures(run: JobRun | None, ads: list[Ad]) -> Row:
             "Reason": gpu.reason if detail else None,
             "Throttled": to_builtins(gpu.throttled) if detail else None,
         }
-        for gpu in (run.devices if run else ())
+        for gpu in run.devices
         if gpu.id
     ]
-    fullest = max(devices, key=lambda device: device["Memory"] or 0, default={})
-    gpus = run.gpus if run else 0
-
-    def per_gpu(value: Any) -> float | None:
-        summed = within(value, gpus) if run and run.average is not None else None
-        return None if summed is None else round(summed / gpus, 6)
-
     return {
-        "GPUs": gpus,
-        "Utilization": per_gpu(run and run.average),
-        **{field: per_gpu(ad.get(attribute)) for field, (_, attribute) in COUNTERS.items()},
+        "Outcome": run.outcome,
+        "GPUs": run.gpus,
+        "Utilization": per_gpu(run, run.average),
+        **{field: per_gpu(run, ad.get(attribute)) for field, (_, attribute) in COUNTERS.items()},
         "Memory": figures.memory,
-        "MemoryTotal": fullest.get("MemoryTotal"),
-        "EnergyKWh": round(run.energy / 3.6e6, 9) if run and run.energy is not None else None,
+        "MemoryTotal": max(devices, key=lambda device: device["Memory"] or 0, default={}).get("MemoryTotal"),
+        "EnergyKWh": None if run.energy is None else round(run.energy / 3.6e6, 9),
         "ProgramSeconds": detail and detail.seconds,
-        "SecondsAfterUpdate": round(run.after_update, 2) if run and detail else None,
-        "Extended": bool(run and run.extended),
-        "SuspendedSeconds": run.suspended if run else None,
-        "IdleSeconds": run.idle_at_end if run and detail and run.average is not None else None,
+        "SecondsAfterUpdate": detail and round(run.after_update, 2),
+        "Extended": run.extended,
+        "SuspendedSeconds": run.suspended,
+        "IdleSeconds": run.idle_at_end if detail and run.average is not None else None,
         "Updated": detail and detail.updated,
-        "Monitor": "ours" if is_ours else "stock" if run and run.average is not None else None,
-        "Reason": run.reason if run else None,
+        "Monitor": "ours" if is_ours else None if run.average is None else "stock",
+        "Reason": reason_of(run),
         "Errors": figures.errors,
+        "CpusBusy": job.busy_cpus(),
         "Devices": devices,
     }
 
 
-def _run_row(run: JobRun, ads: list[Ad]) -> Row:
-    tally = Tally()
-    tally.add(run, 1, run.gpus, run.average)
+def _run_row(job: Job, run: JobRun) -> Row:
     return {
         "Run": run.number,
         "Count": run.stands_for,
@@ -203,28 +185,33 @@ def _run_row(run: JobRun, ads: list[Ad]) -> Row:
         "Start": run.start or None,
         "Seconds": run.seconds,
         "GPUs": run.gpus,
-        "Utilization": None if run.average is None else round(run.average / run.gpus, 6),
-        "Memory": read(_own_ad(run, ads), JobAd).memory,
-        **tally.hours(),
-        "Reason": run.reason,
+        "Utilization": per_gpu(run, run.average),
+        "Memory": job.ad_of(run)[0].memory,
+        **hours_of([run]),
+        "GPUHoursLost": to_hours(lost_seconds([run])),
+        "Outcome": run.outcome,
+        "Reason": reason_of(run),
     }
 
 
+def hours_in_words(figures: Row) -> str:
+    return ", ".join(f"{hours(figures[it.field])} {str(it.title).lower()}" for it in HOURS_COLUMNS[:4])
+
+
 def facts(report: Row) -> list[tuple[str, str]]:
-    status = report["Status"] and report["Status"] + (
-        "" if report["ExitCode"] is None else f", exit code {report['ExitCode']}"
+    """The labels and texts at the head of a job's report."""
+    status, runs, energy = report["Status"], report["Runs"], report["EnergyKWh"]
+    if status == "completed" and (report["Outcome"] is Outcome.FAILED or report["ExitSignal"]):
+        status = "failed"
+    if report["ExitSignal"]:
+        status += f", {show_signal(report['ExitSignal'])}"
+    elif report["ExitCode"] is not None:
+        status += f", exit code {report['ExitCode']}"
+    seconds = sum(run["Seconds"] for run in runs if run["Count"])
+    span = f"the first {show_duration(report['ProgramSeconds'] or 0)} of " * bool(
+        report["SecondsAfterUpdate"]
     )
-    amounts = ", ".join(
-        f"{hours(report[column.field])} {str(column.title).lower()}" for column in HOURS_COLUMNS
-    )
-    seconds, energy, runs = (
-        sum(run["Seconds"] for run in report["Runs"] if run["Count"]),
-        report["EnergyKWh"],
-        report["Runs"],
-    )
-    span = "the latest run"
-    if report["SecondsAfterUpdate"]:
-        span = f"the first {show_duration(report['ProgramSeconds'] or 0)} of {span}"
+    cpus = f", {report['RequestCpus']:g} CPU(s)" if report["RequestCpus"] else ""
     lines = {
         "Owner": report["Owner"],
         "Group": report["Group"],
@@ -233,20 +220,38 @@ def facts(report: Row) -> list[tuple[str, str]]:
         "Command": report["Cmd"],
         "Status": status,
         "Held for": report["HoldReason"],
-        "Requested": f"{report['RequestGpus']:g} GPU(s)"
-        + (f", {report['RequestCpus']:g} CPU(s)" if report["RequestCpus"] else ""),
+        "Requested": f"{report['RequestGpus']:g} GPU(s){cpus}",
         "Ran": runs and f"{show_duration(seconds)} in {sum(run['Count'] for run in runs)} run(s)",
         "Suspended": report["SuspendedSeconds"] and show_duration(report["SuspendedSeconds"]),
-        "GPU-hours": runs and amounts,
-        "Energy": energy is not None and f"{energy:.3g} kWh in {span}",
+        "GPU-hours": runs and hours_in_words(report),
+        "Work lost": report["GPUHoursLost"] and f"{hours(report['GPUHoursLost'])} GPU-hours",
+        "Energy": energy is not None and f"{energy:.3g} kWh in {span}the latest run",
         "Figures of": report["Updated"] and show_time(report["Updated"]),
         "Figures by": report["Monitor"] == "stock"
         and "HTCondor's own monitor, whose memory includes the driver's reserve",
-        "Throttled": throttling_fact(report["Devices"]),
+        "Throttled": _throttling(report["Devices"]),
         "Caution": report["Reason"] and explain(report["Reason"]),
         "Policy": report["Policy"],
     }
     return [(label, value) for label, value in lines.items() if value]
+
+
+def _throttling(devices: Sequence[Row]) -> str | None:
+    """How the most throttled GPU was held back, in words."""
+    throttled = [
+        (gpu["Throttled"], gpu["Id"])
+        for gpu in devices
+        if any(map((gpu["Throttled"] or {}).get, _THROTTLING))
+    ]
+    if not throttled:
+        return None
+    parts, name = max(
+        throttled, key=lambda it: ((it[0]["Heat"] or 0) + (it[0]["PowerBrake"] or 0), it[0]["PowerCap"] or 0)
+    )
+    causes = [f"{words} for {percent(parts[cause])}" for cause, words in _THROTTLING.items() if parts[cause]]
+    looks = f", from {parts['Looks']:.0f} reading(s)" if parts["Looks"] else ""
+    others = f"; also {len(throttled) - 1} more GPU(s)" * (len(throttled) > 1)
+    return f"{name}, {' and '.join(causes)} of the run{looks}{others}"
 
 
 def bars(report: Row) -> list[Bar]:
@@ -289,6 +294,7 @@ def tables(report: Row) -> list[Table]:
         Column("GPUs", "GPUS", "{:g}".format),
         use,
         peak,
+        Column("Outcome", "OUTCOME"),
         Column("Reason", "REASON"),
     ]
     runs = [

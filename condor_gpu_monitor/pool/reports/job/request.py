@@ -1,163 +1,144 @@
-"""One block of submit lines that would fit all of a sweep's jobs, and the GPUs that it would match."""
+"""What a job should request, and which of a pool's GPUs a request matches."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from statistics import median
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from condor_gpu_monitor.common.attributes.reading import within
-from condor_gpu_monitor.common.inputs.times import show_duration
-from condor_gpu_monitor.common.tables.columns import Row, mebibytes
-from condor_gpu_monitor.pool.ads.offers import Offer, OfferedGpu
-from condor_gpu_monitor.pool.reports.job.advice import MEMORY_MARGIN, NEARLY_FULL, SHORT_RUN, STARVED, Advice
-from condor_gpu_monitor.pool.reports.job.cpus import FULL, why_it_waits
-from condor_gpu_monitor.pool.reports.job.member import MOST_MEMORY, Member
+from condor_gpu_monitor.common.attributes.reading import gpu_ids, nested_ads, number, text
+from condor_gpu_monitor.common.tables.columns import Row
+from condor_gpu_monitor.pool.ads.classads import Ad
+
+MEMORY_MARGIN = 1.2
+NEARLY_FULL = 0.95  # of a GPU's memory. A GPU also offers at least this part of its size to matchmaking.
+CPUS_FULL = 0.8  # of the CPUs requested
+UNKNOWN_MEMORY = "its memory is not known"
+OFFER_ATTRIBUTES = """
+    Name DynamicSlot BackfillSlot TotalSlotCpus AssignedGPUs AvailableGPUs OfflineGPUs
+    GPUs_DeviceName GPUs_GlobalMemoryMb GPUs_Capability
+""".split()  # noqa: SIM905
+
+
+class Advice(NamedTuple):
+    code: str
+    text: str
+    submit: str | None = None  # the line for the submit file
+
+    def row(self) -> Row:
+        return {"Code": self.code, "Text": self.text, "Submit": self.submit}
 
 
 class Request(NamedTuple):
     gpus: int
-    memory: int | None  # MiB on each GPU; None if no peak is known
+    memory: int | None  # MiB on each GPU
     cpus: int
+    capability: tuple[float, float] = 0, math.inf  # the least and the most
 
     @property
     def lines(self) -> list[str]:
-        # Some pools refuse a size that has no unit. HTCondor's MB is a MiB.
-        memory = [f"gpus_minimum_memory = {self.memory}MB"] if self.memory else []
+        memory = [memory_line(self.memory)] if self.memory else []
         return [f"request_gpus = {self.gpus}", *memory, f"request_cpus = {self.cpus}"]
 
 
-def fit_all(members: Sequence[Member]) -> Request | None:
-    """None if no job can be judged."""
-    asking = [it for it in members if it.asked_gpus]
-    judged = [it for it in asking if not it.doubt and it.record]
-    if not judged:
-        return None
-    gpus, cpus = max(it.touched or 0 for it in judged), max(map(_cpus_for, judged))
-    memory = max((_memory_for(it) for it in asking), default=0)
-    # A job that can't be judged is taken to be like the others, unless it asks for more than any of them.
-    most_gpus, most_cpus = max(it.asked_gpus for it in judged), max(it.asked_cpus for it in judged)
-    most_memory = max(map(_asked_memory, judged))
-    for it in (it for it in asking if it.use is None):
-        gpus = max(gpus, min(math.ceil(it.asked_gpus), 256) if it.asked_gpus > most_gpus else 1)
-        cpus = max(cpus, it.asked_cpus if it.asked_cpus > most_cpus else 1)
-        memory = max(memory, _asked_memory(it) if _asked_memory(it) > most_memory else 0)
-    return Request(gpus, (gpus and memory) or None, cpus)
+def memory_line(mebibytes: int) -> str:
+    # Some pools refuse a size that has no unit. HTCondor's MB is a MiB.
+    return f"gpus_minimum_memory = {mebibytes}MB"
 
 
-def _asked_memory(member: Member) -> int:
-    return math.ceil(within(member.ad.get("gpusminmemory"), MOST_MEMORY) or 0)
+def memory_needed(peak: float, size: float) -> int:
+    """The MiB to request for a peak, with a margin that still matches a GPU of `size`, if that is not 0."""
+    roomy = math.ceil(peak * MEMORY_MARGIN / 1024) * 1024
+    return max(min(roomy, math.floor(NEARLY_FULL * size) or roomy), math.ceil(peak))
 
 
-def _memory_for(member: Member) -> int:
-    if not member.peak:
-        return 0
-    roomy = math.ceil(member.peak * MEMORY_MARGIN / 1024) * 1024
-    # The margin must not rule out the GPU that the job ran on, which offers a little less than its size.
-    most = math.floor(NEARLY_FULL * member.memory_total) if member.memory_total else roomy
-    return max(min(roomy, most), math.ceil(member.peak))
+def is_full(peak: float, size: float) -> bool:
+    return peak >= NEARLY_FULL * size > 0
 
 
-def _is_light(member: Member) -> bool:
-    return bool(member.touched) and (member.use_at_work or 0) < STARVED
+class OfferedGpu(NamedTuple):
+    model: str | None
+    memory: float | None  # the MiB that `gpus_minimum_memory` is compared with
+    capability: float | None = None
 
 
-def _cpus_for(member: Member) -> int:
-    if member.busy_cpus is None:
-        return member.asked_cpus
-    if _is_light(member):
-        return why_it_waits(member.asked_cpus, member.busy_cpus).cpus
-    return min(max(math.ceil(member.busy_cpus / FULL), 1), member.asked_cpus)
+class Offer(NamedTuple):
+    """What one job could have of a static or partitionable slot, were it free. None is not known."""
+
+    gpus: list[OfferedGpu]
+    cpus: float | None
+    ads: Sequence[Ad | None] = ()  # of its GPUs, as `require_gpus` sees them
 
 
-def reasons(request: Request | None, members: Sequence[Member]) -> Iterator[Advice]:
-    """Why the request is as it is, and what it can't cure."""
-    asking = [it for it in members if it.asked_gpus]
-    judged = [it for it in asking if it.use is not None]
-    if not request:
-        text = "No job has a sure figure to advise from yet." if asking else "No job asked for a GPU."
-        yield Advice("unmeasured" if asking else "no-run", text)
-        return
-    if unused := sum(not it.touched for it in judged):
-        text = f"{unused:,} job(s) ran next to nothing on their GPUs. Check that they are set to use them."
-        yield Advice("never-used", text)
-    if partly := sum(0 < (it.touched or 0) < it.asked_gpus for it in judged):
-        most = max(it.touched or 0 for it in judged)
-        yield Advice("untouched-gpu", f"{partly:,} job(s) left a GPU untouched. None used more than {most}.")
-    if paused := sum(
-        (it.use or 0) * it.asked_gpus < STARVED * (it.touched or 0) for it in judged if not _is_light(it)
-    ):
-        text = (
-            f"{paused:,} job(s) worked well, but left their GPUs idle for long. Each one's report says when."
-        )
-        yield Advice("idle-spells", text)
-    yield from _on_waiting([it for it in judged if _is_light(it)])
-    if request.cpus < min(it.asked_cpus for it in judged):
-        busiest = max(it.busy_cpus or 0 for it in judged)
-        yield Advice("fewer-cpus", f"Fewer CPUs would do: the busiest job used {busiest:.1f} on average.")
-    largest = max(asking, key=lambda it: it.peak or 0)
-    if request.memory and largest.peak:
-        text = f"The highest peak was {mebibytes(largest.peak)}, in job {largest.key.job_id}."
-        if largest.peak * MEMORY_MARGIN > request.memory:
-            yield Advice("memory-full", f"{text} Its GPU had little to spare, so the lines leave little too.")
-        else:
-            yield Advice("memory", f"{text} The lines leave at least a fifth more.")
-    if median(it.tally.measured / it.asked_gpus for it in judged) < SHORT_RUN:
-        text = f"Most jobs ran for under {show_duration(SHORT_RUN)}, so start-up may weigh on their figures."
-        yield Advice("short-run", text)
-    if len(judged) < len(asking):
-        text = (
-            f"{len(asking) - len(judged):,} job(s) have yet to run, are starting or have no sure figure. "
-            "The lines fit them only if they are like the others."
-        )
-        yield Advice("unmeasured", text)
+class KnownGpus(NamedTuple):
+    offers: Sequence[Offer]
+    source: str  # "pool", or "files", which say only what kinds of GPU there are
 
+    def larger_than(self, size: float) -> list[OfferedGpu]:
+        """The kinds of GPU that have clearly more than `size` MiB, smallest first."""
+        kinds = {gpu for offer in self.offers for gpu in offer.gpus if (gpu.memory or 0) * NEARLY_FULL > size}
+        return sorted(kinds, key=_by_size)
 
-def _on_waiting(light: list[Member]) -> Iterator[Advice]:
-    known = [it for it in light if it.busy_cpus is not None]
-    starved = sum(why_it_waits(it.asked_cpus, it.busy_cpus).starved for it in known)
-    start = "job(s) kept their GPUs waiting over half of the time"
-    if starved:
-        text = (
-            f"{starved:,} {start}, while their CPUs were full. Give them more, and more data-loading workers."
-        )
-        yield Advice("starved", text)
-    if len(known) > starved:
-        text = (
-            f"{len(known) - starved:,} {start}, with CPUs to spare, so more CPUs won't help. Read input "
-            "from the job's scratch folder, and load data in more workers."
-        )
-        yield Advice("waiting", text)
-    if len(light) > len(known):
-        yield Advice("light", f"{len(light) - len(known):,} {start}. The use of their CPUs is not known.")
-
-
-def matches(request: Request, offers: Sequence[Offer], by_memory_only: bool = False) -> list[Row]:
-    """For each kind of GPU: how many there are, how many the request matches, and why not the rest."""
-    counts: Counter[OfferedGpu] = Counter()
-    matched: Counter[OfferedGpu] = Counter()
-    causes = {}
-    for offer in offers if request.gpus else ():
-        large = [gpu for gpu in offer.gpus if (gpu.memory or 0) >= (request.memory or 0)]
-        for gpu in offer.gpus:
-            counts[gpu] += 1
-            if gpu not in large:
-                causes[gpu] = "too little memory" if gpu.memory else "its memory is not known"
-            elif len(large) < request.gpus and not by_memory_only:
-                causes[gpu] = "too few in one slot"
+    def matches(self, request: Request) -> list[Row]:
+        """For each kind of GPU: how many there are, how many the request matches, and why not the rest."""
+        counts: Counter[OfferedGpu] = Counter()
+        matched: Counter[OfferedGpu] = Counter()
+        causes = {}
+        for offer in self.offers if request.gpus else ():
+            unfit = [_why_unfit(gpu, request) for gpu in offer.gpus]
+            of_slot = None
+            if unfit.count(None) < request.gpus and self.source == "pool":
+                of_slot = "too few in one slot"
             elif offer.cpus is not None and offer.cpus < request.cpus:
-                causes[gpu] = "too few CPUs in the slot"
-            else:
-                matched[gpu] += 1
-    return [
-        {
-            "Model": gpu.model,
-            "Memory": gpu.memory,
-            "GPUs": counts[gpu],
-            "Matching": matched[gpu],
-            "WhyNot": causes.get(gpu),
+                of_slot = "too few CPUs in the slot"
+            for gpu, cause in zip(offer.gpus, unfit):
+                counts[gpu] += 1
+                if cause or of_slot:
+                    causes[gpu] = cause or of_slot
+                else:
+                    matched[gpu] += 1
+        fields = "Model", "Memory", "GPUs", "Matching", "WhyNot"
+        return [
+            dict(zip(fields, (gpu.model, gpu.memory, counts[gpu], matched[gpu], causes.get(gpu))))
+            for gpu in sorted(counts, key=_by_size)
+        ]
+
+
+def _by_size(gpu: OfferedGpu) -> tuple[float, str]:
+    return gpu.memory or 0, gpu.model or ""
+
+
+def _why_unfit(gpu: OfferedGpu, request: Request) -> str | None:
+    if (gpu.memory or 0) < (request.memory or 0):
+        return "too little memory" if gpu.memory else UNKNOWN_MEMORY
+    least, most = request.capability
+    return (
+        f"its capability is {gpu.capability:g}"
+        if gpu.capability and not least <= gpu.capability <= most
+        else None
+    )
+
+
+def offers_of(slots: Iterable[Ad]) -> list[Offer]:
+    """From ads with `OFFER_ATTRIBUTES`. A GPU that is in use is described only by its dynamic slot."""
+    by_id: dict[tuple[str, str | None], Ad] = {}
+    whole, offers = [], []
+    for ad in slots:
+        startd = str(ad.get("name")).partition("@")[2]
+        by_id.update(((startd, text(gpu.get("Id"))), gpu) for gpu in nested_ads(ad.get("availablegpus")))
+        if not (ad.get("dynamicslot") or ad.get("backfillslot")):
+            whole.append((startd, ad))
+    for startd, ad in whole:
+        common = {
+            name: ad.get(f"gpus_{name.lower()}") for name in ("DeviceName", "GlobalMemoryMb", "Capability")
         }
-        for gpu in sorted(counts, key=lambda gpu: (gpu.memory or 0, gpu.model or ""))
-    ]
+        offline = gpu_ids(ad.get("offlinegpus"))
+        ads = [by_id.get((startd, name)) for name in gpu_ids(ad.get("assignedgpus")) if name not in offline]
+        values = ([(own or common).get(name) for name in common] for own in ads)
+        gpus = [
+            OfferedGpu(text(model), number(memory), number(capability))
+            for model, memory, capability in values
+        ]
+        offers.append(Offer(gpus, number(ad.get("totalslotcpus")), ads))
+    return offers

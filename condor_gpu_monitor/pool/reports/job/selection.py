@@ -1,37 +1,47 @@
-"""The jobs that a user's word names: one job, a cluster, a DAG with its sub-DAGs, or a batch."""
+"""Finds the jobs that a user names: one job, a cluster, a DAG with its sub-DAGs, or a batch."""
 
 from __future__ import annotations
 
 import pickle
 import re
 import sqlite3
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from typing import NamedTuple
+from contextlib import closing, contextmanager
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import text, within
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host.users import person
+from condor_gpu_monitor.common.names import owner_key, same_machine
 from condor_gpu_monitor.common.sqlite import explained
+from condor_gpu_monitor.common.tables.columns import Row
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.queries import quoted
+from condor_gpu_monitor.pool.history.job_ad import HOLDING_A_SLOT
 from condor_gpu_monitor.pool.history.records import SCHEDULER
 from condor_gpu_monitor.pool.history.run import schedd_of
-from condor_gpu_monitor.pool.history.runs import SCRATCH
-from condor_gpu_monitor.pool.reports.job.finding import FoundJob
 
 SELECTION_ATTRIBUTES = """
     GlobalJobId ClusterId ProcId Owner JobUniverse JobBatchName JobBatchId DAGManJobId DAGNodeName
     DAG_NodesDone DAG_NodesTotal TotalSubmitProcs
 """.split()  # noqa: SIM905
-_ID = re.compile(r"(?:([^#]+)#)?(\d{1,10})(?:\.(\d{1,10}))?(#\d+)?", re.ASCII)
+# Also as condor_submit prints a cluster, "12.", and as an event log names a job, "(012.000.000)".
+_ID = re.compile(r"(?:([^#]+)#|\()?(\d{1,10})(?:\.(\d{1,10})(?:\.000)?)?(#\d+)?[.,:)]?", re.ASCII)
+# `machine` is where the job runs now, and `original` is the job that another schedd forwarded as this one.
+_SCHEMA = """
+    CREATE TABLE ads (schedd, cluster, proc, global_id, owner, dag, node, on_scheduler, is_dagman,
+        machine, original, chosen, ad);
+    CREATE INDEX by_job ON ads (schedd, cluster, proc, global_id);
+    CREATE INDEX by_node ON ads (schedd, dag, node, cluster) WHERE dag NOTNULL;
+    CREATE INDEX by_original ON ads (original) WHERE original NOTNULL;
+"""
 
-# The ads that a constraint selects. Files give all of theirs.
+# Gives the ads that a constraint selects. Files give all of theirs.
 Fetch = Callable[[str], Iterable[Ad]]
 
 
-class Key(NamedTuple):
+class JobKey(NamedTuple):
     schedd: str
     cluster: int
     proc: int
@@ -41,8 +51,10 @@ class Key(NamedTuple):
     def job_id(self) -> str:
         return f"{self.cluster}.{self.proc}"
 
-
-Jobs = dict[Key, FoundJob]
+    def ids(self) -> Row:
+        """The fields that name the job in CSV and JSON."""
+        names = "JobId", "GlobalJobId", "ClusterId", "ProcId"
+        return dict(zip(names, (self.job_id, self.global_id or None, self.cluster, self.proc)))
 
 
 class Wanted(NamedTuple):
@@ -55,12 +67,12 @@ class Wanted(NamedTuple):
 
     @classmethod
     def named(cls, word: str, is_batch: bool = False, owner: str | None = None) -> Wanted:
-        """A word that is no id is a batch name."""
+        """The jobs that a typed word names. A word that is no id is a batch name."""
         found = None if is_batch else _ID.fullmatch(word.strip())
         if not found:
             # Bytes that aren't UTF-8 must come out as they do from an ad.
             return cls(batch=word.encode(errors="surrogateescape").decode(errors="replace"), owner=owner)
-        return cls(int(found[2]), found[3] and int(found[3]), found[1], found[4] or "", None, owner)  # type: ignore[arg-type]
+        return cls(int(found[2]), int(found[3]) if found[3] else None, found[1], found[4] or "", None, owner)
 
     @property
     def label(self) -> str:
@@ -73,6 +85,15 @@ class Wanted(NamedTuple):
         return f"job {self.cluster}.{self.proc or 0}{whose} is not in {where}"
 
 
+def key_of(ad: Ad) -> JobKey | None:
+    """The key of the ad's job, or None for an ad that isn't a job's."""
+    cluster = within(ad.get("clusterid"), 1e10)
+    if cluster is None or ad.get("epochadtype", "EPOCH") != "EPOCH":
+        return None
+    global_id = text(ad.get("globaljobid")) or ""
+    return JobKey(schedd_of(global_id), int(cluster), int(within(ad.get("procid"), 1e10) or 0), global_id)
+
+
 def dag_of(ad: Ad) -> int | None:
     """The cluster of the DAGMan that submitted the job."""
     dag = within(ad.get("dagmanjobid"), 1e10)
@@ -83,123 +104,146 @@ def is_dagman(ad: Ad) -> bool:
     return ad.get("jobuniverse") == SCHEDULER and ("dag_nodestotal" in ad or "dagman" in str(ad.get("cmd")))
 
 
-def select(wanted: Wanted, fetch: Fetch, notes: list[str], in_files: Sequence[str] | None = None) -> Jobs:
-    """In order of id. `in_files` is None for a pool, else the schedds to keep, where none means all."""
-    names = tuple(f"{name}.".lower() for name in ([wanted.schedd] if wanted.schedd else in_files or ()))
+@contextmanager
+def select(
+    wanted: Wanted, fetch: Fetch, notes: list[str], in_files: Sequence[str] | None = None
+) -> Iterator[Selection]:
+    """Yields the wanted jobs. `in_files` is None for a pool, else the schedds to keep, or none for all."""
+    scratch = "the temporary file for the jobs' ads (set TMPDIR to a folder with room)"
+    with explained(scratch), closing(sqlite3.connect("")) as database:
+        database.executescript(_SCHEMA)
+        yield Selection(database, wanted, fetch, notes, in_files)
 
-    def keyed(constraint: str) -> Iterator[tuple[Key, Ad]]:
-        for ad in fetch(constraint):
+
+class Selection:
+    """The wanted jobs' ads, in the table `ads` of a temporary database, which keeps memory bounded."""
+
+    def __init__(
+        self,
+        database: sqlite3.Connection,
+        wanted: Wanted,
+        fetch: Fetch,
+        notes: list[str],
+        in_files: Sequence[str] | None,
+    ) -> None:
+        self.database, self.wanted, self._fetch, self._in_files = database, wanted, fetch, in_files
+        if wanted.batch is not None:
+            self._load_batch(wanted.batch, notes)
+            return
+        if wanted.proc is None:
+            self._load_cluster_or_dag(wanted.cluster or 0)
+        else:
+            one_job = f"ClusterId == {wanted.cluster} && ProcId == {wanted.proc}"
+            self._load(one_job, lambda key, _: key[1:3] == wanted[:2] or None)
+        self._refuse_namesakes()
+
+    def __iter__(self) -> Iterator[tuple[JobKey, list[Ad]]]:
+        """Each job in order of id, with its ads in the order in which they came."""
+        rows = self.database.execute(
+            "SELECT schedd, cluster, proc, global_id, ad FROM ads ORDER BY 1, 2, 3, 4, rowid"
+        )
+        for key, group in groupby(rows, lambda row: JobKey(*row[:4])):
+            yield key, [pickle.loads(row[4]) for row in group]
+
+    def values(self, query: str, *parameters: Any) -> list[Any]:
+        """The first column of a query's rows."""
+        return [row[0] for row in self.database.execute(query, parameters)]
+
+    def count(
+        self, columns: str = "schedd, cluster, proc, global_id", where: str = "1", *parameters: Any
+    ) -> int:
+        """The number of distinct values of the columns, by default the number of jobs."""
+        return int(
+            self.values(
+                f"SELECT count(*) FROM (SELECT DISTINCT {columns} FROM ads WHERE {where})", *parameters
+            )[0]
+        )
+
+    def _load(self, constraint: str, choose: Callable[[JobKey, Ad], bool | None]) -> None:
+        """Stores the fetched ads. `choose` gives None for one to drop, and False if it can't yet tell."""
+        wanted = self.wanted
+        schedds = () if self._in_files is None else [wanted.schedd] if wanted.schedd else self._in_files
+        for ad in self._fetch(constraint):
             key = key_of(ad)
-            is_named = key and (in_files is None or f"{key.schedd}.".lower().startswith(names or ""))
-            if key and is_named and wanted.owner in (None, ad.get("owner")):
-                yield key, ad
+            if not key or (chosen := choose(key, ad)) is None:
+                continue
+            owner = owner_key(text(ad.get("owner")))
+            if (
+                (wanted.owner and owner_key(wanted.owner) != owner)
+                or (schedds and not any(same_machine(key.schedd, name) for name in schedds))
+                or (key.cluster == wanted.cluster and not key.global_id.endswith(wanted.stamp))
+            ):
+                continue
+            is_running = ad.get("jobstatus") in HOLDING_A_SLOT and "epochwritedate" not in ad
+            machine = (text(ad.get("remotehost")) or "").rpartition("@")[2] if is_running else None
+            in_dag = (
+                dag_of(ad),
+                text(ad.get("dagnodename")),
+                ad.get("jobuniverse") == SCHEDULER,
+                is_dagman(ad),
+            )
+            row = *key, owner, *in_dag, machine or None, text(ad.get("submitterglobaljobid")), chosen
+            self.database.execute(f"INSERT INTO ads VALUES ({'?, ' * len(row)}?)", (*row, pickle.dumps(ad)))
 
-    if wanted.batch is not None:
-        found = _of_one_owner(_batch(wanted.batch, keyed), wanted.batch, notes)
-    elif wanted.proc is not None:
-        ads = keyed(f"ClusterId == {wanted.cluster} && ProcId == {wanted.proc}")
-        found = [(key, ad) for key, ad in ads if key[1:3] == (wanted.cluster, wanted.proc)]
-    else:
-        found = _cluster_or_dag(wanted.cluster or 0, keyed, in_files is not None)
-    jobs: defaultdict[Key, list[Ad]] = defaultdict(list)
-    for key, ad in found:
-        if key.cluster != wanted.cluster or key.global_id.endswith(wanted.stamp):
-            jobs[key].append(ad)
-    if wanted.batch is None:
-        _refuse_namesakes(wanted, sorted(jobs))
-    return {key: FoundJob(jobs[key]) for key in sorted(jobs)}
+    def _load_batch(self, name: str, notes: list[str]) -> None:
+        """DAGMan names its batch FILE+CLUSTER, so a DAG's file names all its runs, the rescues among them."""
+        run_of_dag = re.compile(rf"{re.escape(name)}\+\d+")
 
+        def in_batch(_: JobKey, ad: Ad) -> bool | None:
+            batch = text(ad.get("jobbatchname")) or ""
+            return (
+                batch == name or bool(run_of_dag.fullmatch(batch) and (dag_of(ad) or is_dagman(ad))) or None
+            )
 
-def key_of(ad: Ad) -> Key | None:
-    """None for an ad that isn't a job's."""
-    cluster = within(ad.get("clusterid"), 1e10)
-    if cluster is None or ad.get("epochadtype", "EPOCH") != "EPOCH":
-        return None
-    global_id = text(ad.get("globaljobid")) or ""
-    return Key(schedd_of(global_id), int(cluster), int(within(ad.get("procid"), 1e10) or 0), global_id)
+        # Queries don't all read escapes alike, so this one has the name only up to its first escape.
+        start = quoted(re.split(r'[^ -~]|["\'?\\]', name)[0])
+        has_start = f"substr(JobBatchName, 0, size({start})) =?= {start}"
+        self._load("isString(JobBatchName)" if start == '""' else has_start, in_batch)
+        owners = self.values("SELECT DISTINCT owner FROM ads ORDER BY 1")
+        if len(owners) > 1:
+            me, choice = owner_key(person()), f"--owner with one of {', '.join(owners)}"
+            if me not in owners:
+                raise UserError(f"several owners have a batch {name!r}; give {choice}")
+            notes.append(f"these are only your jobs, though others have a batch {name!r} too; see {choice}")
+            self.database.execute("DELETE FROM ads WHERE owner != ?", (me,))
 
+    def _load_cluster_or_dag(self, cluster: int) -> None:
+        # All of a DAG's jobs inherit this, so it finds those of a sub-DAG whose own ad is missing.
+        batch_id = f"{cluster}.0"
 
-_Keyed = Callable[[str], Iterator[tuple[Key, Ad]]]
+        def belongs(key: JobKey, ad: Ad) -> bool | None:
+            dag = dag_of(ad)
+            is_chosen = cluster in (key.cluster, dag) or bool(dag and ad.get("jobbatchid") == batch_id)
+            # A sub-DAG's ad comes after those of its nodes, so any node may yet turn out to belong.
+            return is_chosen or (False if dag else None)
 
-
-def _batch(name: str, keyed: _Keyed) -> list[tuple[Key, Ad]]:
-    """DAGMan names its batch FILE+CLUSTER, so a DAG's file names all its runs, the rescues among them."""
-    run_of_dag = re.compile(rf"{re.escape(name)}\+\d+")
-    # Queries don't all read escapes alike, so this one has the name only up to the first that it would need.
-    start = quoted(re.split(r'[^ -~]|["\'?\\]', name)[0])
-    found = []
-    for key, ad in keyed(
-        f"substr(JobBatchName, 0, size({start})) =?= {start}" if start != '""' else "isString(JobBatchName)"
-    ):
-        batch = text(ad.get("jobbatchname"))
-        if batch == name or (batch and run_of_dag.fullmatch(batch) and (dag_of(ad) or is_dagman(ad))):
-            found.append((key, ad))
-    return found
-
-
-def _of_one_owner(found: list[tuple[Key, Ad]], name: str, notes: list[str]) -> list[tuple[Key, Ad]]:
-    owners = sorted({str(ad.get("owner")) for _, ad in found})
-    if len(owners) < 2:
-        return found
-    me, choice = person(), f"--owner with one of {', '.join(owners)}"
-    if me not in owners:
-        raise UserError(f"several owners have a batch {name!r}; give {choice}")
-    notes.append(f"these are only your jobs, though others have a batch {name!r} too; see {choice}")
-    return [(key, ad) for key, ad in found if ad.get("owner") == me]
-
-
-def _cluster_or_dag(cluster: int, keyed: _Keyed, at_once: bool) -> list[tuple[Key, Ad]]:
-    """With `at_once`, the first query gives every ad, and can't be repeated."""
-    # All of a DAG's jobs inherit this, so it finds those of a sub-DAG whose own ad is missing.
-    batch_id = f"{cluster}.0"
-    found: list[tuple[Key, Ad]] = []
-    dags: set[tuple[str, int]] = set()
-    # A DAGMan's ad comes after those of its nodes, which wait on disk until it is known whose they are.
-    with explained(SCRATCH), closing(sqlite3.connect("")) as waiting:
-        waiting.execute("CREATE TABLE nodes (dag INTEGER, node BLOB)")
-        waiting.execute("CREATE INDEX by_dag ON nodes (dag)")
-
-        def gather(constraint: str) -> None:
-            for key, ad in keyed(constraint):
-                dag = dag_of(ad)
-                if cluster in (key.cluster, dag) or (dag and ad.get("jobbatchid") == batch_id):
-                    found.append((key, ad))
-                elif dag:
-                    waiting.execute("INSERT INTO nodes VALUES (?, ?)", (dag, pickle.dumps((key, ad))))
-
-        gather(f'ClusterId == {cluster} || DAGManJobId == {cluster} || JobBatchId =?= "{batch_id}"')
-        while deeper := _sub_dags(found, cluster) - dags:
+        self._load(
+            f'ClusterId == {cluster} || DAGManJobId == {cluster} || JobBatchId =?= "{batch_id}"', belongs
+        )
+        execute, dags = self.database.execute, set[tuple[str, int]]()
+        sub_dags = "SELECT schedd, cluster FROM ads WHERE chosen AND on_scheduler AND cluster != ?"
+        while deeper := set(execute(sub_dags, (cluster,))) - dags:
             dags |= deeper
-            clusters = sorted({dag for _, dag in deeper})
-            if not at_once:
-                gather(f'member(DAGManJobId, {{{str(clusters)[1:-1]}}}) && JobBatchId =!= "{batch_id}"')
-            for dag in clusters:
-                nodes = (pickle.loads(row[0]) for row in waiting.execute(_NODES_OF, (dag,)))
-                found += [(key, ad) for key, ad in nodes if (key.schedd, dag) in deeper]
-    # Anyone can write a DAGManJobId into a job of their own.
-    owners = {key.schedd: ad.get("owner") for key, ad in found if key.cluster == cluster}
-    return [
-        (key, ad)
-        for key, ad in found
-        if key.cluster == cluster or owners.get(key.schedd) in (None, ad.get("owner"))
-    ]
+            if self._in_files is None:
+                clusters = ", ".join(sorted({str(dag) for _, dag in deeper}))
+                self._load(f'member(DAGManJobId, {{{clusters}}}) && JobBatchId =!= "{batch_id}"', belongs)
+            self.database.executemany("UPDATE ads SET chosen = 1 WHERE schedd = ? AND dag = ?", deeper)
+        execute("DELETE FROM ads WHERE NOT chosen")
+        # Anyone can write a DAGManJobId into a job of their own.
+        owners = execute(
+            "SELECT schedd, max(owner) FROM ads WHERE cluster = ? GROUP BY 1", (cluster,)
+        ).fetchall()
+        for schedd, owner in owners:
+            forged = "DELETE FROM ads WHERE schedd = ? AND cluster != ? AND ? NOT IN ('', owner)"
+            execute(forged, (schedd, cluster, owner))
 
-
-_NODES_OF = "SELECT node FROM nodes WHERE dag = ?"
-
-
-def _sub_dags(found: list[tuple[Key, Ad]], top: int) -> set[tuple[str, int]]:
-    return {key[:2] for key, ad in found if key.cluster != top and ad.get("jobuniverse") == SCHEDULER}
-
-
-def _refuse_namesakes(wanted: Wanted, keys: list[Key]) -> None:
-    """Each schedd counts its own clusters, and one whose spool was lost counts them again."""
-    firsts = {key.schedd: key for key in reversed(keys)}
-    rivals = [key for key in keys if key[:3] == firsts[key.schedd][:3]]
-    if len(rivals) < 2:
-        return
-    if wanted.proc is None and len(rivals) == len(firsts) < len(keys):
-        choices = [f"{schedd}#{wanted.cluster}" for schedd in sorted(firsts)]
-    else:
-        choices = [key.global_id for key in rivals]
-    raise UserError(f"several jobs are {wanted.label}; give one of {', '.join(choices)}")
+    def _refuse_namesakes(self) -> None:
+        """Each schedd counts its own clusters, and one whose spool was lost counts them again."""
+        wanted, schedds = self.wanted, self.values("SELECT DISTINCT schedd FROM ads ORDER BY 1")
+        with_first_id = """SELECT DISTINCT global_id FROM ads WHERE schedd = ? AND (cluster, proc) = (
+            SELECT cluster, proc FROM ads WHERE schedd = ? ORDER BY 1, 2 LIMIT 1) ORDER BY 1"""
+        choices = [job for schedd in schedds for job in self.values(with_first_id, schedd, schedd)]
+        if len(choices) > 1:
+            if wanted.proc is None and len(choices) == len(schedds) < self.count():
+                choices = [f"{schedd}#{wanted.cluster}" for schedd in schedds]
+            raise UserError(f"several jobs are {wanted.label}; give one of {', '.join(choices)}")

@@ -14,12 +14,12 @@ from condor_gpu_monitor.pool.ads.queries import HAS_GPUS, Pool, quoted
 from condor_gpu_monitor.pool.history.run import schedd_of
 
 # A query costs a startd tens of milliseconds, in which it does nothing else.
-STARTDS_AT_A_LOOK = 16
+STARTDS_PER_POLL = 16
 # Seconds before a startd that gave no answer is asked again, and before the collector is.
-STARTD_REST, COLLECTOR_REST = 120, 30
+STARTD_RETRY, COLLECTOR_RETRY = 120, 30
 
 
-class Sighting(NamedTuple):
+class SlotReading(NamedTuple):
     slot: LiveSlot
     source: str  # startd or collector
     at: float  # when the slot's ad was made, by our clock where that is known
@@ -35,40 +35,40 @@ class Startds:
         self._addresses: dict[str, str] = {}  # from the collector, since owners can edit a job's own
         self._next_turn: dict[str, float] = {}  # by startd
         self._collector_turn = -math.inf
-        self._sightings: dict[str, Sighting] = {}  # by GlobalJobId
+        self._readings: dict[str, SlotReading] = {}  # by GlobalJobId
         self.silent: set[str] = set()
         self.collector_problem: str | None = None
 
-    def look(self, running: Sequence[Ad], now: float) -> dict[str, Sighting]:
-        """By GlobalJobId, for those of the jobs that a slot's ad names."""
+    def poll(self, running: Sequence[Ad], now: float) -> dict[str, SlotReading]:
+        """The latest slot ad of each running job that has one, by GlobalJobId."""
         homes = {str(ad.get("globaljobid")): _startd_of(ad.get("remotehost")) for ad in running}
         startds = set(homes.values())
         self.silent &= startds
-        needs_collector = self.silent or len(startds) > STARTDS_AT_A_LOOK or startds - self._addresses.keys()
+        needs_collector = self.silent or len(startds) > STARTDS_PER_POLL or startds - self._addresses.keys()
         if needs_collector and now >= self._collector_turn:
             self._ask_collector({schedd_of(job) for job in homes}, now)
             if not self.collector_problem and startds - self._addresses.keys() - self._next_turn.keys():
                 # A slot that has just been made reaches the collector within seconds.
-                self._collector_turn = now + COLLECTOR_REST / 10
+                self._collector_turn = now + COLLECTOR_RETRY / 10
                 self._next_turn.update(dict.fromkeys(startds - self._addresses.keys(), now))
         due = [name for name in startds & self._addresses.keys() if self._next_turn.get(name, now) <= now]
         due.sort(key=lambda name: (self._next_turn.get(name, -math.inf), name))
-        asked = {self._addresses[name]: name for name in due[:STARTDS_AT_A_LOOK]}
+        asked = {self._addresses[name]: name for name in due[:STARTDS_PER_POLL]}
         for address, ads in self._pool.ask_startds(asked):
             name = asked[address]
             (self.silent.discard if ads else self.silent.add)(name)
-            self._next_turn[name] = now if ads else now + STARTD_REST
+            self._next_turn[name] = now if ads else now + STARTD_RETRY
             for slot in map(LiveSlot, ads):
-                self._note(Sighting(slot, "startd", now))
-        self._sightings = {
+                self._note(SlotReading(slot, "startd", now))
+        self._readings = {
             job: seen
-            for job, seen in self._sightings.items()
+            for job, seen in self._readings.items()
             if homes.get(job) == _startd_of(seen.slot.ad.get("name"))
         }
-        return self._sightings
+        return self._readings
 
     def _ask_collector(self, schedds: set[str], now: float) -> None:
-        self._collector_turn, self.collector_problem = now + COLLECTOR_REST, None
+        self._collector_turn, self.collector_problem = now + COLLECTOR_RETRY, None
         names = ", ".join(map(quoted, sorted(schedds)))
         try:
             ads = self._pool.collector_slots(f'{HAS_GPUS} && member(split(GlobalJobId, "#")[0], {{{names}}})')
@@ -78,10 +78,10 @@ class Startds:
         for slot in map(LiveSlot, ads):
             if address := text(slot.ad.get("myaddress")):
                 self._addresses[_startd_of(slot.ad.get("name"))] = address
-            self._note(Sighting(slot, "collector", slot.now))
+            self._note(SlotReading(slot, "collector", slot.now))
 
-    def _note(self, seen: Sighting) -> None:
+    def _note(self, seen: SlotReading) -> None:
         job = seen.slot.global_job_id
-        known = self._sightings.get(job or "")
+        known = self._readings.get(job or "")
         if job and (not known or seen.source == "startd" or seen.slot.now > known.slot.now):
-            self._sightings[job] = seen
+            self._readings[job] = seen

@@ -1,172 +1,200 @@
-"""A sweep's summary, as its JSON has it."""
+"""Sums up a sweep one job at a time, keeping each job's row on disk."""
 
 from __future__ import annotations
 
+import pickle
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from statistics import quantiles
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
 
-from condor_gpu_monitor.common.attributes.reading import number, text, within
+from condor_gpu_monitor.common.attributes.reading import text, within
 from condor_gpu_monitor.common.reasons import Reason
-from condor_gpu_monitor.common.tables.columns import Row
+from condor_gpu_monitor.common.tables.columns import Row, to_hours
 from condor_gpu_monitor.pool.ads.live import LiveSlot
-from condor_gpu_monitor.pool.ads.offers import Offer
 from condor_gpu_monitor.pool.history.aside import SetAside
-from condor_gpu_monitor.pool.reports.job.advice import NEARLY_FULL
-from condor_gpu_monitor.pool.reports.job.member import IdleSpells, Member, member_of
-from condor_gpu_monitor.pool.reports.job.request import fit_all, matches, reasons
-from condor_gpu_monitor.pool.reports.job.selection import Jobs, Key, Wanted, dag_of, is_dagman
-from condor_gpu_monitor.pool.reports.usage.report import Tally
+from condor_gpu_monitor.pool.reports.job.job import Job, gpu_seconds, hours_of, lost_seconds
+from condor_gpu_monitor.pool.reports.job.request import KnownGpus, is_full
+from condor_gpu_monitor.pool.reports.job.selection import JobKey, Selection, dag_of, is_dagman
+from condor_gpu_monitor.pool.reports.job.sweep_advice import SweepAdvice
+from condor_gpu_monitor.pool.reports.usage.report import usage_figures
 
-SPREAD = {"Min": 0, "P10": 1, "Median": 5, "P90": 9, "Max": 10}  # in tenths of the jobs
-# A job stands out at this many times the median, or this part of it.
+SPREAD = {"Min": 0, "P10": 0.1, "Median": 0.5, "P90": 0.9, "Max": 1}
+JOB_FIELDS = """
+    JobId GlobalJobId Node Status ExitCode Retried RequestGpus RequestCpus GPUHoursAllocated GPUHoursUsed
+    GPUHoursIdle GPUHoursUnmeasured Utilization Memory CpusBusy Reason StandsOut ClusterId ProcId Outcome
+    ExitSignal GPUHoursLost
+""".split()  # noqa: SIM905
+# A job stands out at this many times the median.
 LOW_USE, HIGH_MEMORY, MUCH_IDLE = 0.5, 1.5, 3
 NOTABLE_WASTE = 0.01  # of the sweep's hours
+_COUNTS, _HOURS = ("WithoutGPUs", "Failed", "Retried"), ("GPUHoursRetried", "GPUHoursLost", "GPUHoursSurplus")
 
 
-class KnownGpus(NamedTuple):
-    offers: Sequence[Offer]
-    source: str  # "pool", or "files", which say only what kinds there are
+class Sweep:
+    """`summary` has the fields of the JSON, but for `Jobs`. `slots` are the running jobs', by GlobalJobId."""
+
+    def __init__(
+        self, jobs: Selection, slots: Mapping[str, LiveSlot], gpus: KnownGpus, notes: list[str]
+    ) -> None:
+        self._jobs, self._advice, wanted = jobs, SweepAdvice(), jobs.wanted
+        self.first_waiting: Job | None = None
+        self.unjudged: Counter[str] = Counter()  # jobs, by reason
+        self._totals: list[float] = [0] * len(_COUNTS + _HOURS)
+        self._seconds = [0.0] * 4
+        self._statuses: Counter[str] = Counter()
+        self.has_schedds = jobs.count("schedd") > 1
+        # `use` and `idle` leave out the GPUs that a job was given beyond its request.
+        jobs.database.execute("CREATE TABLE rows (utilization, memory, use, idle, row)")
+        dags = set(
+            jobs.database.execute(
+                "SELECT schedd, cluster FROM ads WHERE is_dagman "
+                "UNION SELECT schedd, dag FROM ads WHERE dag AND cluster IS NOT ?",
+                (wanted.cluster,),
+            )
+        )
+        first, skipped = None, Counter[SetAside]()
+        for key, ads in jobs:
+            job = Job(ads, slots.get(key.global_id))
+            first = first or (key, job)
+            if key[:2] in dags:
+                continue
+            is_forwarded = job.runs and job.records[-1][0].forwarded
+            if is_forwarded and jobs.count("original", "original = ?", key.global_id):
+                job.skipped = SetAside.FORWARDED
+            if job.skipped:
+                skipped[job.skipped] += 1
+            else:
+                self._add(key, job)
+        assert first
+        notes += [*(cause.sentence(count) for cause, count in skipped.items()), *_missing(jobs, *first)]
+        request, totals = self._advice.request(), self._totals
+        self.summary: Row = {
+            "Kind": "batch" if wanted.batch else "dag" if dags else "cluster",
+            "Id": wanted.label,
+            "Name": text(first[1].ad.get("jobbatchname")),
+            "Owner": first[1].fields.owner,
+            "DAGs": len(dags),
+            "Count": sum(self._statuses.values()),
+            "Statuses": dict(self._statuses.most_common()),
+            **dict(zip(_COUNTS, totals)),
+            **dict(zip(_HOURS, map(to_hours, totals[len(_COUNTS) :]))),
+            **usage_figures([self._seconds]),
+            "UtilizationSpread": self._spread("utilization"),
+            "MemorySpread": self._spread("memory"),
+            "Advice": [{"Code": it.code, "Text": it.text} for it in self._advice.reasons(request, gpus)],
+            "Submit": request.lines if request else [],
+            "RequestGpus": request and request.gpus,
+            "GPUsMinMemory": request and request.memory,
+            "RequestCpus": request and request.cpus,
+            "Matches": gpus.matches(request) if request else [],
+            "MatchesFrom": gpus.source,
+        }
+
+    def _add(self, key: JobKey, job: Job) -> None:
+        runs, node = job.runs, text(job.ad.get("dagnodename"))
+        later_try = "SELECT 1 FROM ads WHERE schedd = ? AND dag = ? AND node = ? AND cluster > ? LIMIT 1"
+        retried = bool(node and self._jobs.values(later_try, key.schedd, dag_of(job.ad), node, key.cluster))
+        found, doubt = job.assessment() if runs else (None, None)
+        judged, busy_cpus = None if doubt else found, job.busy_cpus() if runs and not doubt else None
+        own = [run for run in runs if run.reason != Reason.WRONG_GPU and job.ad_of(run)[0].memory is not None]
+        peak, size = max(map(job.peak, own), default=(0, 0))
+        self._advice.add(key.job_id, job, judged, busy_cpus, (peak, size))
+        seconds, lost = gpu_seconds(runs), lost_seconds(runs)
+        surplus = sum(it.gpus * it.surplus for it in found.devices) if found else 0
+        in_surplus = surplus and surplus * runs[-1].measured
+        self._seconds = [total + more for total, more in zip(self._seconds, seconds)]
+        self._statuses[job.status or "unknown"] += 1
+        amounts = not (job.gpus or runs), job.has_failed, retried, seconds[0] * retried, lost, in_surplus
+        self._totals = [total + more for total, more in zip(self._totals, amounts)]
+        self.unjudged.update([doubt] if doubt else [])
+        if job.status == "idle" and job.gpus:
+            self.first_waiting = self.first_waiting or job
+        average = runs[-1].average or 0 if judged else 0
+        signs = {
+            "gpu-errors": any(fields.errors for _, fields, _ in job.records),
+            "wrong-gpu": doubt == Reason.WRONG_GPU,
+            "never-used": judged and judged.is_untouched and not job.has_failed,
+            "memory-full": is_full(peak, size),
+            "failed": job.has_failed,
+        }
+        row = {
+            **key.ids(),
+            "Node": node,
+            "Status": job.status,
+            **job.exit(),
+            "Outcome": runs[-1].outcome if runs else None,
+            "Retried": retried,
+            "RequestGpus": job.gpus,
+            "RequestCpus": job.cpus,
+            **hours_of(runs),
+            "GPUHoursLost": to_hours(lost),
+            "Utilization": round(average / runs[-1].gpus, 6) if judged else None,
+            "Memory": peak if peak or any(job.ad_of(run)[0].memory == 0 for run in own) else None,
+            "CpusBusy": busy_cpus,
+            "Reason": doubt,
+            "StandsOut": [sign for sign, holds in signs.items() if holds],
+        }
+        use = average / (runs[-1].gpus - surplus) if judged else None
+        idle = max(seconds[2] - in_surplus, 0) if seconds[1] + seconds[2] else None
+        self._jobs.database.execute(
+            "INSERT INTO rows VALUES (?, ?, ?, ?, ?)",
+            (row["Utilization"], row["Memory"], use, idle, pickle.dumps(row)),
+        )
+
+    def _spread(self, column: str) -> Row | None:
+        """The quantiles of a column of `rows`, interpolated between neighbours. None if it has no value."""
+        count = self._jobs.values(f"SELECT count({column}) FROM rows")[0]
+        self._jobs.database.execute(f"CREATE INDEX IF NOT EXISTS by_{column} ON rows ({column})")
+        spread, neighbours = (
+            {},
+            f"SELECT {column} FROM rows WHERE {column} NOTNULL ORDER BY 1 LIMIT 2 OFFSET ?",
+        )
+        for name, part in SPREAD.items() if count else ():
+            place, rest = divmod(round(part * (count - 1), 6), 1)
+            values = self._jobs.values(neighbours, int(place))
+            spread[name] = round(values[0] + rest * (values[-1] - values[0]), 6)
+        return {"Jobs": count, **spread} if count else None
+
+    def rows(self) -> Iterator[Row]:
+        """Each job's row, with `JOB_FIELDS`, in order of id."""
+        usual_use, usual_peak, usual_idle = (
+            (self._spread(it) or {}).get("Median", 0) for it in ("use", "memory", "idle")
+        )
+        much_idle = max(MUCH_IDLE * usual_idle, NOTABLE_WASTE * self._seconds[0])
+        for use, idle, pickled in self._jobs.database.execute(
+            "SELECT use, idle, row FROM rows ORDER BY rowid"
+        ):
+            row = pickle.loads(pickled)
+            own = row["StandsOut"]
+            signs = {
+                "low-use": use is not None
+                and use < LOW_USE * usual_use
+                and not {"never-used", "failed"} & {*own},
+                "much-idle": not row["Reason"] and (idle or 0) > much_idle,
+                "high-memory": (row["Memory"] or 0) > max(HIGH_MEMORY * usual_peak, 1024)
+                and "memory-full" not in own,
+            }
+            own += [sign for sign, holds in signs.items() if holds]
+            yield {field: row[field] for field in JOB_FIELDS}
 
 
-def sum_up(
-    wanted: Wanted, jobs: Jobs, slots: Mapping[str, LiveSlot], gpus: KnownGpus, notes: list[str]
-) -> Row:
-    """`slots` are those of its running jobs, by GlobalJobId."""
-    spells = IdleSpells()
-    everyone = [
-        member_of(key, found.as_seen_by(slots.get(key.global_id)), spells) for key, found in jobs.items()
-    ]
-    dags = {it.key[:2] for it in everyone if is_dagman(it.ad)}
-    dags |= {
-        (it.key.schedd, dag) for it in everyone if (dag := dag_of(it.ad)) and it.key.cluster != wanted.cluster
-    }
-    members = _counted([it for it in everyone if it.key[:2] not in dags], notes)
-    notes += _missing(wanted, everyone)
-    retried = _retried(everyone)
-    total = Tally(it.tally for it in members)
-    use = _spread([it.use for it in members if it.use is not None])
-    memory = _spread([it.peak for it in members if it.peak is not None])
-    idle = _spread([it.tally.measured - it.tally.used for it in members if it.tally.measured])
-    request = fit_all(members)
-    much_idle = max(MUCH_IDLE * idle["Median"], NOTABLE_WASTE * total.allocated) if idle else 0
-    return {
-        "Kind": "batch" if wanted.batch else "dag" if dags else "cluster",
-        "Id": wanted.label,
-        "Name": text(everyone[0].ad.get("jobbatchname")),
-        "Owner": text(everyone[0].ad.get("owner")),
-        "DAGs": len(dags),
-        "Count": len(members),
-        "Statuses": dict(Counter(it.status or "unknown" for it in members).most_common()),
-        "WithoutGPUs": sum(not (it.asked_gpus or it.record) for it in members),
-        "Failed": sum(bool(_exit_code(it)) for it in members),
-        "Retried": sum(it.key in retried for it in members),
-        "GPUHoursRetried": Tally(it.tally for it in members if it.key in retried).hours()[
-            "GPUHoursAllocated"
-        ],
-        **total.row(),
-        "UtilizationSpread": use,
-        "MemorySpread": memory,
-        "Advice": [{"Code": it.code, "Text": it.text} for it in reasons(request, members)],
-        "Submit": request.lines if request else [],
-        "RequestGpus": request and request.gpus,
-        "GPUsMinMemory": request and request.memory,
-        "RequestCpus": request and request.cpus,
-        "Matches": matches(request, gpus.offers, gpus.source == "files") if request else [],
-        "MatchesFrom": gpus.source,
-        "Jobs": [_row(it, it.key in retried, _standing_out(it, use, memory, much_idle)) for it in members],
-    }
-
-
-def _counted(members: list[Member], notes: list[str]) -> list[Member]:
-    """Less the ads that only mirror another."""
-    copied = {it.record.submitted_as for it in members if it.record}
-    aside: Counter[SetAside] = Counter()
-    kept = []
-    for it in members:
-        is_forwarded = it.record and it.record.forwarded and it.key.global_id in copied
-        cause = SetAside.FORWARDED if is_forwarded else it.aside
-        if cause:
-            aside[cause] += 1
-        else:
-            kept.append(it)
-    notes += [cause.sentence(count) for cause, count in aside.items()]
-    return kept
-
-
-def _missing(wanted: Wanted, everyone: list[Member]) -> Iterator[str]:
-    first = everyone[0]
-    if first.key.cluster != wanted.cluster:
+def _missing(jobs: Selection, key: JobKey, first: Job) -> Iterator[str]:
+    """Warnings of the parts of a cluster or a DAG that were not found, from its first job's ad."""
+    cluster = jobs.wanted.cluster
+    if key.cluster != cluster:
         return
-    submitted = within(first.ad.get("totalsubmitprocs"), 1e9) or 0
-    found = sum(it.key.cluster == wanted.cluster for it in everyone)
+    submitted, found = (
+        within(first.ad.get("totalsubmitprocs"), 1e9) or 0,
+        jobs.count("proc", "cluster = ?", cluster),
+    )
     if submitted > found:
-        yield f"only {found:,} of the {submitted:,.0f} jobs of cluster {wanted.cluster} were found"
+        yield f"only {found:,} of the {submitted:,.0f} jobs of cluster {cluster} were found"
     if not is_dagman(first.ad):
         return
     name = re.sub(r"\+\d+$", "", text(first.ad.get("jobbatchname")) or "")
     every_run = f"; for all its runs together, give the name {name!r}" if name else ""
-    nodes = {text(it.ad.get("dagnodename")) for it in everyone if dag_of(it.ad) == wanted.cluster}
-    absent = (within(first.ad.get("dag_nodesdone"), 1e9) or 0) - len(nodes)
+    absent = (within(first.ad.get("dag_nodesdone"), 1e9) or 0) - jobs.count("node", "dag = ?", cluster)
     if absent > 0:
         yield f"{absent:,.0f} finished node(s) have no job in this run of the DAG, as in a rescue{every_run}"
-    elif _exit_code(first) or first.status == "removed":
+    elif first.has_failed or first.status == "removed":
         yield f"the DAG did not finish, and a rescue run has an id of its own{every_run}"
-
-
-def _retried(everyone: list[Member]) -> set[Key]:
-    """The jobs of the nodes that their DAGMan submitted again."""
-    nodes = {
-        it.key: (it.key.schedd, dag_of(it.ad), name)
-        for it in everyone
-        if (name := text(it.ad.get("dagnodename")))
-    }
-    last_try = {node: key.cluster for key, node in nodes.items()}
-    return {key for key, node in nodes.items() if key.cluster != last_try[node]}
-
-
-def _exit_code(member: Member) -> float | None:
-    return number(member.ad.get("exitcode")) if member.status == "completed" else None
-
-
-def _spread(values: list[float]) -> Row | None:
-    if not values:
-        return None
-    cuts = [min(values), *quantiles(values * (1 + (len(values) == 1)), n=10, method="inclusive"), max(values)]
-    return {"Jobs": len(values), **{name: round(cuts[tenth], 6) for name, tenth in SPREAD.items()}}
-
-
-def _standing_out(job: Member, use: Row | None, memory: Row | None, much_idle: float) -> list[str]:
-    peak, idle = job.peak or 0, job.tally.measured - job.tally.used
-    is_full = job.memory_total and peak >= NEARLY_FULL * job.memory_total
-    signs = {
-        "gpu-errors": job.errors,
-        "wrong-gpu": job.doubt == Reason.WRONG_GPU,
-        "never-used": job.touched == 0,
-        "low-use": job.touched and use and job.use < LOW_USE * use["Median"],
-        "much-idle": not job.doubt and idle > much_idle,
-        "memory-full": is_full,
-        "high-memory": not is_full and memory and peak > max(HIGH_MEMORY * memory["Median"], 1024),
-    }
-    return [sign for sign, holds in signs.items() if holds]
-
-
-def _row(job: Member, retried: bool, stands_out: list[str]) -> Row:
-    return {
-        "JobId": job.key.job_id,
-        "GlobalJobId": job.key.global_id or None,
-        "Node": text(job.ad.get("dagnodename")),
-        "Status": job.status,
-        "ExitCode": _exit_code(job),
-        "Retried": retried,
-        "RequestGpus": job.asked_gpus + 0,
-        "RequestCpus": job.asked_cpus,
-        **job.tally.hours(),
-        "Utilization": None if job.use is None else round(job.use, 6),
-        "Memory": job.peak,
-        "CpusBusy": job.busy_cpus,
-        "Reason": job.doubt,
-        "StandsOut": stands_out,
-    }

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
+from heapq import nlargest
+from operator import itemgetter
 
 from condor_gpu_monitor.common.tables.columns import (
     Column,
@@ -14,14 +15,15 @@ from condor_gpu_monitor.common.tables.columns import (
     mebibytes,
     percent,
 )
-from condor_gpu_monitor.pool.reports.job.sweep import SPREAD
-from condor_gpu_monitor.pool.reports.usage.report import HOURS_COLUMNS
+from condor_gpu_monitor.pool.reports.job.report import hours_in_words
+from condor_gpu_monitor.pool.reports.job.sweep import SPREAD, Sweep
 
 SHOWN_OF_EACH = 3
 # For each way to stand out: its words, and the field by which the worst come first.
 SIGNS = {
     "gpu-errors": ("GPU errors", "GPUHoursAllocated"),
     "wrong-gpu": ("used a GPU not its own", "GPUHoursAllocated"),
+    "failed": ("failed", "GPUHoursAllocated"),
     "never-used": ("never used its GPUs", "GPUHoursIdle"),
     "low-use": ("low use", "GPUHoursIdle"),
     "much-idle": ("many idle hours", "GPUHoursIdle"),
@@ -35,23 +37,26 @@ def title(sweep: Row) -> str:
     return f"{kind} {sweep['Id']}" + (f" ({sweep['Name']})" if sweep["Name"] and kind != "Batch" else "")
 
 
-def facts(sweep: Row) -> list[tuple[str, str]]:
-    statuses = ", ".join(f"{count:,} {status}" for status, count in sweep["Statuses"].items())
-    held, idle = sweep["GPUHoursAllocated"], sweep["GPUHoursIdle"]
-    doubts = Counter(job["Reason"] for job in sweep["Jobs"] if job["Reason"])
+def facts(sweep: Sweep) -> list[tuple[str, str]]:
+    """The labels and texts at the head of a sweep's report."""
+    totals = sweep.summary
+    counts = {**totals["Statuses"], "failed": totals["Failed"]}
+    counts["completed"] = counts.get("completed", 0) - totals["Failed"]
+    statuses = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
+    idle, use, surplus = totals["GPUHoursIdle"], totals["Utilization"], totals["GPUHoursSurplus"]
     lines = {
-        "Owner": sweep["Owner"],
-        "DAGs": sweep["DAGs"] > 1 and f"{sweep['DAGs']:,}, counting each sub-DAG and each run",
-        "Jobs": f"{sweep['Count']:,}" + (f" ({statuses})" if statuses else ""),
-        "Without GPUs": sweep["WithoutGPUs"] and f"{sweep['WithoutGPUs']:,}",
-        "Failed": sweep["Failed"] and f"{sweep['Failed']:,} ended with an exit code other than 0",
-        "Retried": sweep["Retried"]
-        and f"{sweep['Retried']:,} were tried again, after {hours(sweep['GPUHoursRetried'])} GPU-hours",
-        "Not judged": ", ".join(f"{count:,} {doubt}" for doubt, count in doubts.most_common()),
-        "GPU-hours": held
-        and ", ".join(f"{hours(sweep[it.field])} {str(it.title).lower()}" for it in HOURS_COLUMNS),
-        "Wasted": sweep["Utilization"] is not None
-        and f"{hours(idle)} GPU-hours, {percent(1 - sweep['Utilization'])} of those that were measured",
+        "Owner": totals["Owner"],
+        "DAGs": totals["DAGs"] > 1 and f"{totals['DAGs']:,}, counting each sub-DAG and each run",
+        "Jobs": f"{totals['Count']:,}" + (f" ({statuses})" if statuses else ""),
+        "Without GPUs": totals["WithoutGPUs"] and f"{totals['WithoutGPUs']:,}",
+        "Retried": totals["Retried"]
+        and f"{totals['Retried']:,} were tried again, after {hours(totals['GPUHoursRetried'])} GPU-hours",
+        "Not judged": ", ".join(f"{count:,} {reason}" for reason, count in sweep.unjudged.most_common()),
+        "GPU-hours": totals["GPUHoursAllocated"] and hours_in_words(totals),
+        "Wasted": use is not None
+        and f"{hours(idle)} GPU-hours, {percent(1 - use)} of those that were measured",
+        "Surplus": surplus and f"{hours(surplus)} of those GPU-hours were on GPUs that no job asked for",
+        "Work lost": totals["GPUHoursLost"] and f"{hours(totals['GPUHoursLost'])} GPU-hours",
     }
     return [(label, value) for label, value in lines.items() if value]
 
@@ -70,24 +75,25 @@ def spread(sweep: Row) -> Table:
     return Table("Spread", columns, list(filter(None, rows)))
 
 
-def each_job(sweep: Row) -> Table:
-    fields = sweep["Jobs"][0] if sweep["Jobs"] else ["JobId"]
-    return Table(title(sweep), [Column(field) for field in fields], sweep["Jobs"])
-
-
-def standing_out(sweep: Row) -> Table:
-    """The worst few of each kind."""
-    shown: dict[int, Row] = {}
-    for sign, (_, field) in SIGNS.items():
-        jobs = sorted((job for job in sweep["Jobs"] if sign in job["StandsOut"]), key=lambda job: -job[field])
-        for job in jobs[:SHOWN_OF_EACH]:
-            why = [SIGNS[it][0] for it in job["StandsOut"]] + ["retried"] * job["Retried"]
-            shown[id(job)] = {**job, "Why": ", ".join(why)}
-    count = sum(bool(job["StandsOut"]) for job in sweep["Jobs"])
-    schedds = {(job["GlobalJobId"] or "").partition("#")[0] for job in sweep["Jobs"]}
+def standing_out(sweep: Sweep) -> Table:
+    """The worst few jobs for each way to stand out."""
+    worst: dict[str, list[Row]] = {sign: [] for sign in SIGNS}
+    count = 0
+    for job in sweep.rows():
+        count += bool(job["StandsOut"])
+        for sign in job["StandsOut"]:
+            worst[sign] = nlargest(SHOWN_OF_EACH, [*worst[sign], job], key=itemgetter(SIGNS[sign][1]))
+    shown = {
+        id(job): {
+            **job,
+            "Why": ", ".join([SIGNS[it][0] for it in job["StandsOut"]] + ["retried"] * job["Retried"]),
+        }
+        for jobs in worst.values()
+        for job in jobs
+    }
     columns = [
-        Column("GlobalJobId" if len(schedds) > 1 else "JobId", "JOB"),
-        Column("Node", "NODE" if sweep["DAGs"] else None),
+        Column("GlobalJobId" if sweep.has_schedds else "JobId", "JOB"),
+        Column("Node", "NODE" if sweep.summary["DAGs"] else None),
         Column("Utilization", "USE", percent),
         Column("Memory", "PEAK", mebibytes),
         Column("GPUHoursIdle", "IDLE HOURS", hours),

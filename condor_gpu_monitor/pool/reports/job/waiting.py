@@ -1,15 +1,18 @@
-"""Whether a lease is what keeps an idle job from free GPUs, by the startds' own expressions."""
+"""Why a job waits in the queue: its request matches no GPU, or leases keep the free ones for others."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
+import classad2
 import htcondor2
 
-from condor_gpu_monitor.common.attributes.reading import nested_ads, text
+from condor_gpu_monitor.common.attributes.reading import nested_ads, number, text
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.inputs.times import show_time
+from condor_gpu_monitor.common.tables.columns import mebibytes
 from condor_gpu_monitor.leases.holder import holder
 from condor_gpu_monitor.pool.ads.classads import Ad, from_classad
 from condor_gpu_monitor.pool.ads.groups import group_of
@@ -17,31 +20,90 @@ from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
 from condor_gpu_monitor.pool.ads.queries import STARTD_TIMEOUT, Pool, quoted
 from condor_gpu_monitor.pool.history.run import schedd_of
 from condor_gpu_monitor.pool.history.schedds import whole_ads
-from condor_gpu_monitor.pool.reports.job.advice import Advice
-from condor_gpu_monitor.pool.reports.job.startds import STARTDS_AT_A_LOOK
+from condor_gpu_monitor.pool.reports.job.job import Job
+from condor_gpu_monitor.pool.reports.job.request import UNKNOWN_MEMORY, Advice, KnownGpus, Request
+from condor_gpu_monitor.pool.reports.job.startds import STARTDS_PER_POLL
 
 _HAS_FREE_GPUS = 'GPUsLeasesEnforced && State == "Unclaimed" && GPUs > 0'
-_MOST_LEASES = 3
+_MOST_NAMED = 3
+
+
+def no_match_advice(job: Job, known: KnownGpus) -> list[Advice]:
+    """Advice if the job's numbers of GPUs and CPUs, its GPU memory or its capability rule out every GPU."""
+    least, most = (number(job.ad.get(f"gpus{end}capability")) for end in ("min", "max"))
+    request = Request(math.ceil(job.gpus), job.least_memory, job.cpus, (least or 0, most or math.inf))
+    kinds = known.matches(request)
+    if not kinds or any(kind["Matching"] or kind["WhyNot"] == UNKNOWN_MEMORY for kind in kinds):
+        return []
+    asks = [f"{request.gpus} GPU(s)", f"{request.cpus} CPU(s)"]
+    asks += [f"a gpus_minimum_memory of {mebibytes(job.least_memory)}"] * bool(job.least_memory)
+    asks += [f"a capability of at {end} {it:g}" for end, it in (("least", least), ("most", most)) if it]
+    causes = [
+        f"{kind['Model'] or 'a model'} ({mebibytes(kind['Memory'] or 0)}): {kind['WhyNot']}"
+        for kind in kinds[::-1][:_MOST_NAMED]
+    ]
+    where = "that this pool has now" if known.source == "pool" else "in these files (--pool asks a pool)"
+    text = (
+        f"Job {job.fields.cluster:.0f}.{job.fields.proc:.0f} matches no GPU {where}. It asks for "
+        f"{', '.join(asks[:-1])} and {asks[-1]}. The largest GPUs don't match for these reasons. "
+        f"{'; '.join(causes)}."
+    )
+    return [Advice("no-match", text)]
+
+
+def require_gpus_advice(pool: Pool, job: Ad, known: KnownGpus) -> list[Advice]:
+    """Advice if the job's `require_gpus` is true of no GPU in the pool."""
+    gpus, global_id = [ad for offer in known.offers for ad in offer.ads], text(job.get("globaljobid"))
+    if not (global_id and gpus and all(gpus)):
+        return []
+    try:
+        questions = {it["name"]: partial(_unmet, it, global_id, gpus) for it in _schedds_of(pool, global_id)}
+    except UserError:
+        return []
+    models = ", ".join(sorted({gpu.model for offer in known.offers for gpu in offer.gpus if gpu.model}))
+    return [
+        Advice(
+            "no-match",
+            f"Job {job['clusterid']}.{job.get('procid', 0)} matches no GPU that this pool has now, since its "
+            f"require_gpus is true of none: {unmet[:200]}. Their DeviceNames are {models}.",
+        )
+        for _, unmet in ask_each(questions, min(pool.timeout, STARTD_TIMEOUT))
+        if not isinstance(unmet, Failure)
+    ]
+
+
+def _unmet(schedd: Ad, global_id: str, gpus: list[Ad | None]) -> Iterator[str]:
+    """Yields the job's `RequireGPUs` if no GPU meets it. It needs a deadline: a job's ad is its owner's."""
+    for job in whole_ads(schedd, f"GlobalJobId == {quoted(global_id)}"):
+        if "RequireGPUs" in job and "target" not in (source := str(job.lookup("RequireGPUs"))).lower():
+            job["GPUsOfThePool"] = [classad2.ClassAd(gpu) for gpu in gpus]
+            job["GPUsMatching"] = classad2.ExprTree("countMatches(MY.RequireGPUs, GPUsOfThePool)")
+            if job.eval("GPUsMatching") == 0:
+                yield source
+
+
+def _schedds_of(pool: Pool, global_id: str) -> list[Ad]:
+    return [ad for ad in pool.schedds()[0] if ad.get("name") == schedd_of(global_id)]
 
 
 def lease_advice(pool: Pool, job: Ad, notes: list[str]) -> list[Advice]:
-    """For a job that is idle."""
+    """Advice if only a lease keeps the job from free GPUs, by the startds' own expressions."""
     global_id = text(job.get("globaljobid"))
     if not global_id:
         return []
     try:
         free = pool.collector_slots(_HAS_FREE_GPUS, ["MyAddress", "GPUsKept"])
-        schedds = [ad for ad in pool.schedds()[0] if ad.get("name") == schedd_of(global_id)] if free else []
+        schedds = _schedds_of(pool, global_id) if free else []
     except UserError as error:
         notes.append(f"whether a lease keeps the job waiting is not known: {error}")
         return []
     # The collector may not have heard of a new lease yet, so the other startds are asked too.
     free.sort(key=lambda ad: not ad.get("gpuskept"))
-    addresses = list(dict.fromkeys(ad.get("myaddress") for ad in free))[:STARTDS_AT_A_LOOK]
+    addresses = list(dict.fromkeys(ad.get("myaddress") for ad in free))[:STARTDS_PER_POLL]
     questions = {
         it: partial(_refusals, schedd, global_id, it) for schedd in schedds for it in addresses if it
     }
-    answers = ask_each(questions, min(pool.timeout, STARTD_TIMEOUT), STARTDS_AT_A_LOOK)
+    answers = ask_each(questions, min(pool.timeout, STARTD_TIMEOUT), STARTDS_PER_POLL)
     owner = text(job.get("owner"))
     user = holder(owner, text(job.get("acctgroup")) or group_of(text(job.get("accountinggroup")), owner))
     leases = {
@@ -54,17 +116,17 @@ def lease_advice(pool: Pool, job: Ad, notes: list[str]) -> list[Advice]:
     }
     if not leases:
         if any(ad.get("gpuskept") and ad.get("myaddress") not in addresses for ad in free):
-            notes.append(f"a lease may keep the job waiting: only {STARTDS_AT_A_LOOK} machines were asked")
+            notes.append(f"a lease may keep the job waiting: only {STARTDS_PER_POLL} machines were asked")
         return []
     words = [
         f"lease {n} on {machine} is {who}'s until {show_time(end)}" for end, n, machine, who in sorted(leases)
     ]
-    more = f"; and there are {len(words) - _MOST_LEASES} more" if len(words) > _MOST_LEASES else ""
+    more = f"; and there are {len(words) - _MOST_NAMED} more" if len(words) > _MOST_NAMED else ""
     return [
         Advice(
             "leased",
             f"Job {job['clusterid']}.{job.get('procid', 0)} would fit on GPUs that are free, but they are "
-            f"kept for others: {'; '.join(words[:_MOST_LEASES])}{more}. It can start when another GPU is "
+            f"kept for others: {'; '.join(words[:_MOST_NAMED])}{more}. It can start when another GPU is "
             "free, or a lease ends.",
         )
     ]

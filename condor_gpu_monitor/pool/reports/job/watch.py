@@ -1,4 +1,4 @@
-"""Following jobs in the queue, look by look."""
+"""Follows jobs in the queue by polling their schedds and startds."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import text
 from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.names import owner_key
 from condor_gpu_monitor.common.tables.columns import Row
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
 from condor_gpu_monitor.pool.ads.queries import Pool, quoted
 from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, HOLDING_A_SLOT
 from condor_gpu_monitor.pool.history.schedds import RUNNING, queue_ads
-from condor_gpu_monitor.pool.reports.job.present import present_row
+from condor_gpu_monitor.pool.reports.job.current import current_row
 from condor_gpu_monitor.pool.reports.job.selection import (
     SELECTION_ATTRIBUTES,
-    Key,
+    JobKey,
     Wanted,
     dag_of,
     is_dagman,
@@ -40,24 +41,26 @@ class NotQueued(UserError):
     """The schedds answered, and have none of the jobs that are wanted."""
 
 
-class Look(NamedTuple):
+class Poll(NamedTuple):
+    """The state of the watched jobs at one poll."""
+
     time: float
     running: list[Row]  # those that need their owner come first
     waiting: int
     held: dict[str, str]  # each job's reason, by id, newest first
-    ended: int  # since the first look
+    ended: int  # since the first poll
     notes: list[str]
     is_last: bool  # nothing more will happen unless someone acts
 
 
 def queued_jobs(location: Ad, constraint: str) -> Iterator[list[Ad]]:
-    """Most jobs of a large sweep wait, and need few attributes. A running job comes again, with more."""
+    """A schedd's matching jobs with few attributes, and then its running ones again with more."""
     yield from queue_ads(location, constraint, _OF_ANY_JOB)
     yield from queue_ads(location, f"({constraint}) && {RUNNING}", _OF_A_RUNNING_JOB)
 
 
 class Watch:
-    """On the jobs `wanted`, or else on all the GPU jobs of `owner`."""
+    """Polls the jobs `wanted`, or else all the GPU jobs of `owner`."""
 
     def __init__(self, pool: Pool, wanted: Wanted | None, owner: str) -> None:
         self._pool, self._wanted, self._owner = pool, wanted, owner
@@ -67,25 +70,25 @@ class Watch:
         self._startds = Startds(pool)
         self._schedds: list[Ad] = []
         self._unfound: list[str] = []
-        self._jobs: dict[Key, Ad] = {}
-        self._seen: set[Key] = set()
+        self._jobs: dict[JobKey, Ad] = {}
+        self._seen: set[JobKey] = set()
         self._batch_ids: set[tuple[str, object]] = set()  # of the DAGs that have had a GPU job
-        self._has_looked = False
+        self._has_polled = False
 
-    def look(self, now: float) -> Look:
+    def poll(self, now: float) -> Poll:
         notes: list[str] = []
         silent: dict[str, str] = {}
         found = self._in_queue(notes, silent)
         # A schedd's silence is not its jobs' end.
         jobs = self._jobs = {**{key: ad for key, ad in self._jobs.items() if key.schedd in silent}, **found}
         notes += [*self._unfound, *silent.values()]
-        if not self._has_looked and not jobs and (self._wanted or len(silent) == len(self._schedds)):
+        if not self._has_polled and not jobs and (self._wanted or len(silent) == len(self._schedds)):
             where = ", ".join(
                 f"the queue of {ad['name']}" for ad in self._schedds if ad["name"] not in silent
             )
             missing = [self._wanted.not_found_in(where)] if self._wanted and where else []
             raise (UserError if silent else NotQueued)("; ".join([*missing, *notes]))
-        self._has_looked = True
+        self._has_polled = True
         ours = {key: ad for key, ad in sorted(jobs.items()) if _has_gpus(ad) and not is_dagman(ad)}
         self._batch_ids |= {(key.schedd, ad.get("jobbatchid")) for key, ad in ours.items() if dag_of(ad)}
         running = {key: ad for key, ad in ours.items() if ad.get("jobstatus") in HOLDING_A_SLOT}
@@ -98,10 +101,10 @@ class Watch:
             and (self._wanted or (key.schedd, ad.get("jobbatchid")) in self._batch_ids)
             for key, ad in jobs.items()
         )
-        sightings = self._startds.look(list(running.values()), now)
-        rows = [present_row(key, ad, sightings.get(key.global_id), now, notes) for key, ad in running.items()]
+        slots = self._startds.poll(list(running.values()), now)
+        rows = [current_row(key, ad, slots.get(key.global_id), now, notes) for key, ad in running.items()]
         rows.sort(key=lambda row: (not row["Marked"], row["HoldTime"] or 0, not row["Errors"]))
-        return Look(
+        return Poll(
             now,
             rows,
             len(active) - len(running),
@@ -111,7 +114,7 @@ class Watch:
             not (active or more_to_come),
         )
 
-    def _in_queue(self, notes: list[str], silent: dict[str, str]) -> dict[Key, Ad]:
+    def _in_queue(self, notes: list[str], silent: dict[str, str]) -> dict[JobKey, Ad]:
         if not self._schedds:
             self._schedds, self._unfound = self._pool.schedds()
 
@@ -124,12 +127,15 @@ class Watch:
                     yield from answer
 
         if self._wanted:
-            jobs = {key: found.ads[-1] for key, found in select(self._wanted, fetch, notes).items()}
+            with select(self._wanted, fetch, notes) as selection:
+                jobs = {key: ads[-1] for key, ads in selection}
             # Once the owner's jobs have left, another's batch of that name must not take their place.
             owners = (text(ad.get("owner")) for ad in jobs.values())
             self._wanted = self._wanted._replace(owner=self._wanted.owner or next(owners, None))
         else:
-            jobs = {key: ad for ad in fetch(f"Owner =?= {quoted(self._owner)}") if (key := key_of(ad))}
+            jobs = {
+                key: ad for ad in fetch(f"Owner == {quoted(owner_key(self._owner))}") if (key := key_of(ad))
+            }
         if silent:
             self._find_schedds_again()
         return jobs

@@ -1,4 +1,4 @@
-"""One look at running jobs, as lines and a table."""
+"""One poll of running jobs, as lines and a table."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from condor_gpu_monitor.common.reasons import explain
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table, duration_column, mebibytes, percent
 from condor_gpu_monitor.pool.history.run import schedd_of
 from condor_gpu_monitor.pool.reports.job.drawing import sparkline
-from condor_gpu_monitor.pool.reports.job.watch import Look
+from condor_gpu_monitor.pool.reports.job.watch import Poll
 
-COURSE_COLUMNS = 16
+SPARKLINE_COLUMNS = 16
 LONGEST_NAME, LONGEST_REASON = 24, 400
 MOST_ALERTS = 3  # of each kind
 # The columns that a narrow terminal does without, in this order.
@@ -24,21 +24,21 @@ FIRST_TO_GO = (
     "RecentUtilization",
     "Source",
     "Utilization",
-    "Course",
+    "Sparkline",
     "MemoryNow",
     "State",
 )
 
 
-def heading(look: Look) -> str:
-    counts = {"waiting": look.waiting, "held": len(look.held), "ended": look.ended}
+def heading(poll: Poll) -> str:
+    counts = {"waiting": poll.waiting, "held": len(poll.held), "ended": poll.ended}
     others = "".join(f", {count:,} {state}" for state, count in counts.items() if count)
-    return f"{show_time(look.time)}: {len(look.running):,} GPU job(s) running{others}"
+    return f"{show_time(poll.time)}: {len(poll.running):,} GPU job(s) running{others}"
 
 
-def table(look: Look, encoding: str) -> Table:
-    schedds = {schedd_of(row["GlobalJobId"] or "") for row in look.running}
-    rows = [{**row, **_words(row, look.time, encoding)} for row in look.running]
+def table(poll: Poll, encoding: str) -> Table:
+    schedds = {schedd_of(row["GlobalJobId"] or "") for row in poll.running}
+    rows = [{**row, **_words(row, poll.time, encoding)} for row in poll.running]
 
     def where_known(field: str, title: str) -> str | None:
         return title if any(row[field] is not None for row in rows) else None
@@ -52,7 +52,7 @@ def table(look: Look, encoding: str) -> Table:
         Column("UtilizationNow", where_known("UtilizationNow", "NOW"), percent),
         Column("RecentUtilization", "20 MIN", percent),
         Column("Utilization", "RUN", percent),
-        Column("Course", where_known("Course", "COURSE")),
+        Column("Sparkline", where_known("Sparkline", "TIMELINE")),
         Column("Span", where_known("Span", "OVER"), show_duration),
         Column("MemoryNow", where_known("MemoryNow", "MEMORY"), mebibytes),
         Column("Memory", "PEAK", mebibytes),
@@ -67,11 +67,11 @@ def table(look: Look, encoding: str) -> Table:
 def _words(row: Row, now: float, encoding: str) -> Row:
     timeline = row["Timeline"]
     # The steps of a long run are wide, so a few of them reach far back.
-    span = timeline and min(timeline.seconds, max(1200, COURSE_COLUMNS * timeline.width))
+    span = timeline and min(timeline.seconds, max(1200, SPARKLINE_COLUMNS * timeline.width))
     name = row["Name"]
     return {
         "Name": name and (name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 3]}..."),
-        "Course": timeline and sparkline(timeline, COURSE_COLUMNS, encoding, last=span),
+        "Sparkline": timeline and sparkline(timeline, SPARKLINE_COLUMNS, encoding, last=span),
         "Span": span,
         "State": _state(row, now),
     }
@@ -89,7 +89,7 @@ def _state(row: Row, now: float) -> str | None:
     return row["Reason"] and str(row["Reason"])[:LONGEST_NAME]
 
 
-def alerts(look: Look) -> list[str]:
+def alerts(poll: Poll) -> list[str]:
     """What the jobs' owner should act on."""
     marked = [
         f"Job {row['JobId']} is marked idle"
@@ -98,22 +98,22 @@ def alerts(look: Look) -> list[str]:
             if row["HoldTime"]
             else "."
         )
-        for row in look.running
+        for row in poll.running
         if row["Marked"]
     ]
     errors = [
         f"Job {row['JobId']} met GPU errors: {row['Errors'][:LONGEST_REASON]}"
-        for row in look.running
+        for row in poll.running
         if row["Errors"]
     ]
-    held = [f"Job {job} is held: {reason[:LONGEST_REASON]}" for job, reason in look.held.items()]
+    held = [f"Job {job} is held: {reason[:LONGEST_REASON]}" for job, reason in poll.held.items()]
     return [line for lines in (marked, errors, held) for line in _first_few(lines)]
 
 
-def remarks(look: Look) -> list[str]:
-    reasons = dict.fromkeys(str(row["Reason"])[:LONGEST_REASON] for row in look.running if row["Reason"])
+def remarks(poll: Poll) -> list[str]:
+    reasons = dict.fromkeys(str(row["Reason"])[:LONGEST_REASON] for row in poll.running if row["Reason"])
     explained = [f"Caution: {explain(reason)}." for reason in reasons if explain(reason) != reason]
-    return [*_first_few(explained), *_first_few([f"Note: {note}." for note in look.notes])]
+    return [*_first_few(explained), *_first_few([f"Note: {note}." for note in poll.notes])]
 
 
 def _first_few(lines: list[str]) -> list[str]:

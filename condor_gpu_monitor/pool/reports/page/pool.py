@@ -17,10 +17,11 @@ from condor_gpu_monitor.pool.reports.capacity.inventory import Inventory, invent
 from condor_gpu_monitor.pool.reports.capacity.review import CapacityReview
 from condor_gpu_monitor.pool.reports.capacity.verdict import RULES
 from condor_gpu_monitor.pool.reports.grouping import Grouping
-from condor_gpu_monitor.pool.reports.idle.claim import IdleRules, Viewpoint
+from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
+from condor_gpu_monitor.pool.reports.idle.claim import Viewpoint
 from condor_gpu_monitor.pool.reports.idle.gather import idle_findings
 from condor_gpu_monitor.pool.reports.idle.now import idle_table
-from condor_gpu_monitor.pool.reports.idle.past import IdlePast
+from condor_gpu_monitor.pool.reports.idle.period import idle_over_period
 from condor_gpu_monitor.pool.reports.leases.use import LeaseUse
 from condor_gpu_monitor.pool.reports.page import charts
 from condor_gpu_monitor.pool.reports.page.render import render
@@ -46,25 +47,25 @@ class PoolPage(NamedTuple):
         """The HTML, and the warnings that it has."""
         sources, period, rates, rules = self.sources, self.period, self.rates, IdleRules()
         history = sources.history(period)
-        history.pause_rule = rules.for_pauses
         coverage, notes = history.coverage, history.coverage.notes
         leases = [lease for lease in self.leases if period.overlap(lease.start, lease.expires)]
         counted = sources.leases_to_count(leases, notes)
         slots = sources.slots_if_any(notes) if now <= period.until or not self.inventory else None
         inventory = self.inventory or (inventory_of(slots) if slots else None)
         slots = slots if now <= period.until else None
-        past, joined = IdlePast(period, rules, sources.options), LeaseUse(counted, period, now, slots)
+        joined = LeaseUse(counted, period, now, slots)
         review = CapacityReview(Grouping(["model"]), period, inventory, counted)
         bill = Bill(self.grouping, period, rates, self.payer) if rates else None
         options = {**(bill.table_options if bill else {}), "daily": True}
 
         def add(run: JobRun) -> JobRun:
             review.add(run)
-            return past.seen(run)
+            return run
 
         with allocation_table(history, counted, now=now, each_run=add, **options) as table:
             by_key = {by: usage_table(table, Grouping([by])) for by in USAGE_KEYS}
             joined.read(table)
+            idle = idle_over_period(table, Grouping(["owner"]), rates, sources.options)
             if bill and coverage.gaps and not self.allow_partial:
                 notes.append("the bill is left out, since the history has gaps; --allow-partial shows it")
                 bill = None
@@ -80,7 +81,7 @@ class PoolPage(NamedTuple):
             )
             notes += [problem for problem in problems if problem not in coverage.gaps]
             tables.append(idle_table(findings, rules, rates))
-        tables += [past.table(joined, coverage, rates), *([joined.table(coverage)] if counted else [])]
+        tables += [idle, *([joined.table(coverage)] if counted else [])]
         tables += [bill.table()] if bill else []
         # A table whose only key is "none" says nothing new.
         tables += [it for it in list(by_key.values())[1:] if any(row[it.columns[0].field] for row in it.rows)]

@@ -17,7 +17,7 @@ _SILENT_AFTER = 660
 
 
 class MonitorState(Code):
-    """The worst comes first."""
+    """The states of a monitor, worst first."""
 
     SILENT = "silent"  # the startd itself
     MISSING = "missing"
@@ -30,7 +30,7 @@ class MonitorState(Code):
 
 
 def monitor_of(slots: Sequence[LiveSlot], now: float) -> tuple[MonitorState, str | None]:
-    """With what an admin should know, if anything."""
+    """The state of a startd's monitor, and a sentence if that needs attention."""
     heard = max((number(slot.ad.get("lastheardfrom")) or now for slot in slots), default=now)
     if now - heard > _SILENT_AFTER:
         return MonitorState.SILENT, f"the startd has sent no ad for {show_duration(now - heard)}"

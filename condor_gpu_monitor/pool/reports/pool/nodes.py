@@ -15,25 +15,24 @@ from condor_gpu_monitor.common.attributes.reading import (
     text,
     within,
 )
-from condor_gpu_monitor.common.inputs.models import board_of
-from condor_gpu_monitor.common.model import FAILING, HUNG, LOST, NO_DRIVER
+from condor_gpu_monitor.common.names import board_of, machine_key
 from condor_gpu_monitor.common.reasons import MONITOR_REASONS, Code
-from condor_gpu_monitor.leases.lease import MAX_GPUS, Lease, host_key
+from condor_gpu_monitor.common.tables.columns import mebibytes
+from condor_gpu_monitor.leases.lease import MAX_GPUS, Lease
 from condor_gpu_monitor.pool.ads.classads import Ad
-from condor_gpu_monitor.pool.ads.live import LiveGpu, LiveSlot
+from condor_gpu_monitor.pool.ads.live import SICK_HEALTH, LiveGpu, LiveSlot, blocking_contexts
 from condor_gpu_monitor.pool.reports.leases.seats import seat_leases
 from condor_gpu_monitor.pool.reports.pool.monitors import MonitorState, monitor_of
 
-_SICK_HEALTH = LOST, HUNG, FAILING, NO_DRIVER
-
 
 class Use(Code):
-    """Of two that fit one GPU, the earlier holds."""
+    """What a GPU is doing. Of two uses that fit it, the earlier holds."""
 
     SICK = "Sick"
     BUSY = "Busy"
     UNMEASURED = "Unmeasured"
     IDLE = "Idle"
+    BLOCKED = "Blocked"  # by a stale context
     LEASED = "Leased"
     FREE = "Free"
     CLOSED = "Closed"
@@ -51,6 +50,8 @@ class SickGpu(NamedTuple):
 
 
 class Node(NamedTuple):
+    """One machine's GPUs and monitor, as the collector has them."""
+
     machine: str
     models: list[str]
     counts: Counter[Use]
@@ -67,9 +68,9 @@ def nodes_of(ads: Iterable[Ad], leases: Iterable[Lease], now: float) -> list[Nod
     active: defaultdict[str, list[Lease]] = defaultdict(list)
     for lease in leases:
         if lease.status(now) == "active":
-            active[host_key(lease.machine)].append(lease)
+            active[machine_key(lease.machine)].append(lease)
     return [
-        _node(machine, list(startds[machine].values()), active[host_key(machine)], now)
+        _node(machine, list(startds[machine].values()), active[machine_key(machine)], now)
         for machine in sorted(startds)
     ]
 
@@ -88,6 +89,9 @@ def _node(machine: str, startds: Sequence[Sequence[LiveSlot]], leases: Sequence[
         models.update(board_of(live.gpu.model) for slot in whole for live in slot.gpus)
         versions.update(text(slot.ad.get("gpusmonitorversion")) for slot in whole)
         found, ailing = _uses(slots, whole), _sick(slots)
+        for name, sentence in _stale_contexts(slots).items():
+            found[name] = min(found[name], Use.BLOCKED, key=_RANK.__getitem__)
+            problems.append(sentence)
         _set_leased(found, slots, leases, now)
         sick.update(ailing)
         for name, use in found.items():
@@ -107,7 +111,7 @@ def _node(machine: str, startds: Sequence[Sequence[LiveSlot]], leases: Sequence[
 
 
 def _uses(slots: Sequence[LiveSlot], whole: Sequence[LiveSlot]) -> dict[str, Use]:
-    """By id, for one startd."""
+    """The use of each of one startd's GPUs, by id. `whole` are its static and partitionable slots."""
     uses = {name: Use.CLOSED for slot in whole for name in gpu_ids(slot.ad.get("offlinegpus"))}
     for place, slot in enumerate(slots):
         for live in slot.gpus:
@@ -130,13 +134,29 @@ def _use(slot: LiveSlot, live: LiveGpu) -> Use:
     return Use.UNMEASURED if activity.unmeasured else Use.IDLE if activity.idle else Use.BUSY
 
 
+def _latest_statuses(slots: Iterable[LiveSlot]) -> dict[str, Ad]:
+    by_age = sorted(slots, key=lambda slot: number(slot.ad.get("gpusmonitorupdated")) or 0)
+    return {str(live.gpu.id): live.status for slot in by_age for live in slot.gpus if live.status}
+
+
+def _stale_contexts(slots: Sequence[LiveSlot]) -> dict[str, str]:
+    """A sentence for each GPU that stale contexts block, by id."""
+    sentences = {}
+    for name, status in _latest_statuses(slot for slot in slots if not slot.monitor_problem).items():
+        if contexts := blocking_contexts(status):
+            memory, first = sum(number(it.get("Memory")) or 0 for it in contexts), contexts[0]
+            size = f" with {mebibytes(memory)}" if memory else ""
+            sentences[name] = (
+                f"{name} has {len(contexts)} stale context(s){size}, "
+                f"such as process {first.get('Pid')} of {text(first.get('Owner')) or 'an unknown user'}"
+            )
+    return sentences
+
+
 def _sick(slots: Sequence[LiveSlot]) -> dict[str, SickGpu]:
-    latest: dict[str, Ad] = {}
-    for slot in sorted(slots, key=lambda slot: number(slot.ad.get("gpusmonitorupdated")) or 0):
-        latest.update((str(live.gpu.id), live.status) for live in slot.gpus if live.status)
     sick = {}
-    for name, status in latest.items():
-        if (health := status.get("Health")) in _SICK_HEALTH:
+    for name, status in _latest_statuses(slots).items():
+        if (health := status.get("Health")) in SICK_HEALTH:
             sick[name] = SickGpu(name, health, text(status.get("Cause")) or MONITOR_REASONS[health])
         elif unfit := text(status.get("Unfit")):
             sick[name] = SickGpu(name, unfit, text(status.get("UnfitCause")) or "it is unfit for new jobs")
@@ -151,7 +171,7 @@ def _sick(slots: Sequence[LiveSlot]) -> dict[str, SickGpu]:
 
 
 def _set_leased(uses: dict[str, Use], slots: Sequence[LiveSlot], leases: Sequence[Lease], now: float) -> None:
-    """A node that enforces leases says how many free GPUs it keeps. Of another, the book says which."""
+    """Marks the free GPUs that leases keep: as many as the node says, or else those in the database."""
     whole = (slot for slot in slots if slot.ad.get("dynamicslot") is not True)
     kept = [(slot, count) for slot in whole if (count := within(slot.ad.get("gpuskept"), 1e6)) is not None]
     for slot, shares in kept:

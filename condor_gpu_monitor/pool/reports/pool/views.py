@@ -9,7 +9,7 @@ from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table
 from condor_gpu_monitor.pool.reports.pool.nodes import Node, Use
 
-_SHOWN = Use.BUSY, Use.IDLE, Use.UNMEASURED, Use.LEASED, Use.FREE, Use.CLOSED, Use.SICK
+_SHOWN = Use.BUSY, Use.IDLE, Use.UNMEASURED, Use.LEASED, Use.FREE, Use.CLOSED, Use.SICK, Use.BLOCKED
 
 
 def needs_attention(node: Node) -> bool:
@@ -21,18 +21,20 @@ def _count(value: int) -> str:
 
 
 def pool_table(nodes: Sequence[Node], form: str) -> Table:
-    """Those that need attention come last, where a long table leaves them on the screen."""
+    """A row for each node. Those that need attention come last, where a long table leaves them in sight."""
     columns = [
         Column("Machine", "MACHINE"),
         Column("Models", "MODEL"),
         Column("GPUs", "GPUS", _count),
-        *(Column(str(use), use.upper(), _count) for use in _SHOWN),
+        *(Column(str(use), use.upper(), _count) for use in _SHOWN[:-1]),
         Column("Monitor", "MONITOR", missing=""),
         Column("MonitorVersions"),
         Column("NeedsAttention"),
         Column("Detail", "DETAIL"),
         *[Column("SickGPUs")] * (form == "json"),
     ]
+    # Scripts count the columns of the CSV, so the newest is its last.
+    columns.insert(len(_SHOWN) + 2 if form == "text" else len(columns), Column("Blocked", "BLOCKED", _count))
     rows = [_row(node) for node in sorted(nodes, key=needs_attention)]
     sums = {field: sum(row[field] for row in rows) for field in ("GPUs", *_SHOWN)}
     return Table("GPU nodes", columns, rows, {"Machine": "total", "Models": "", **sums}, "None.")
