@@ -26,8 +26,8 @@ def print_json(value: Any) -> None:
 def print_report(table: Table, form: str, statement: str, coverage: Coverage | None = None) -> None:
     if coverage:
         warn([*coverage.gaps, *coverage.notes])
-        if form == "json" and coverage.set_aside:
-            print(json_encoder(indent=None).encode({"SetAside": coverage.set_aside}), file=sys.stderr)
+        if form == "json" and coverage.skipped:
+            print(json_encoder(indent=None).encode({"SetAside": coverage.skipped}), file=sys.stderr)
     if form == "text":
         print(f"{printable(table.title)}\n")
     write_table(table, form)

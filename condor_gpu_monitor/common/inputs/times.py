@@ -8,6 +8,7 @@ import warnings
 from datetime import date, datetime, timedelta, tzinfo
 
 from dateutil import parser, tz
+from dateutil.relativedelta import relativedelta
 
 from condor_gpu_monitor.common.errors import UserError
 
@@ -24,7 +25,7 @@ _LONGEST = 100  # characters
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from such as 90m, 1d12h or 2 weeks."""
+    """The seconds in a duration such as 90m, 1d12h or 2 weeks."""
     _refuse_months(text)
     seconds = _duration(text)
     if seconds is None or seconds > _LATEST:
@@ -63,7 +64,7 @@ def parse_time(
 def parse_second(
     text: str, now: float, *, ahead: bool = False, day_first: bool | None = None, zone: tzinfo | None = None
 ) -> int:
-    """The same in whole seconds, which are all that HTCondor's dates have."""
+    """`parse_time` in whole seconds, which are all that HTCondor's dates have."""
     return int(parse_time(text, now, ahead=ahead, day_first=day_first, zone=zone))
 
 
@@ -75,6 +76,10 @@ def _moment(text: str, now: float, ahead: bool, day_first: bool | None, zone: tz
     length = text.removeprefix("-").removesuffix(" AGO")
     if (seconds := _duration(length)) is not None:
         return now + seconds if ahead and length == text else max(now - seconds, 0)
+    if found := re.fullmatch(r"(\d+|AN?) ?(MO(?:NTH)?|Y(?:(?:EA)?R)?)S?", length):
+        months = (int(found[1]) if found[1].isdigit() else 1) * (12 if found[2][0] == "Y" else 1)
+        step = relativedelta(months=months if ahead and length == text else -months)
+        return (datetime.fromtimestamp(now, zone) + step).timestamp()
     if re.fullmatch(r"(@\d+|\d{9,10})(\.\d+)?", text):
         return float(text.lstrip("@"))
     if re.fullmatch(r"[4-7]\d{4}([.,]\d+)?", text):
@@ -99,8 +104,8 @@ def _start_of(unit: str, now: float, ahead: int) -> float:
 
 
 def _with_iso_date(text: str, now: float, day_first: bool | None) -> str:
-    if re.fullmatch(r"\d{4}-\d\d", text):
-        return f"{text}-01"
+    if found := re.fullmatch(r"(\d{4})[-/](\d\d?)|(\d\d?)[-/](\d{4})", text):
+        return date(int(found[1] or found[4]), int(found[2] or found[3]), 1).isoformat()
     word, _, clock = f"TODAY {text}".partition(" ") if is_time_of_day(text) else text.partition(" ")
     if word in _DAYS_AHEAD and (not clock or is_time_of_day(clock)):
         return f"{date.fromtimestamp(now) + timedelta(_DAYS_AHEAD[word])} {clock}"
@@ -117,10 +122,11 @@ def _calendar_time(text: str, zone: tzinfo | None) -> float:
     zones = {"UTC": tz.UTC, "Z": tz.UTC} if text.endswith("Z") else None
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # It only warns of a zone that it doesn't know.
-        # It fills what is missing from a default, so two defaults must give one result.
+        # It fills what is missing from a default, so two defaults must give one result. Only the day may be
+        # missing, and a month then means its start.
         one, other = (
             parser.parse(text, default=default, tzinfos=zones)
-            for default in (datetime(2000, 1, 1), datetime(2004, 3, 2))
+            for default in (datetime(2000, 1, 1), datetime(2004, 3, 1))
         )
     return one.replace(tzinfo=one.tzinfo or zone).timestamp() if one == other else -1
 
@@ -140,6 +146,8 @@ def zone_named(text: str) -> tzinfo | None:
 
 def _year_first(found: re.Match[str], day_first: bool | None) -> str:
     first, second, year = int(found[1]), int(found[3]), int(found[4])
+    if year < 100 and found[2] != "." and day_first is None:
+        raise UserError(f"in {found[0]!r} the year could be first or last: write it as YYYY-MM-DD")
     if day_first is None:
         day_first = order_of(found[0])
     if day_first is None and first != second:
@@ -164,7 +172,7 @@ def show_time(moment: float) -> str:
 
 
 def show_duration(seconds: float) -> str:
-    """Its two largest units, as in 3d 4h."""
+    """A duration in its two largest units, as in 3d 4h."""
     left = round(seconds)
     parts: list[str] = []
     for unit in "dhms":

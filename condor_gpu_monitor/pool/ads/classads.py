@@ -10,24 +10,25 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import classad2
 import msgspec
 
+from condor_gpu_monitor.common.attributes import declared
 from condor_gpu_monitor.common.attributes.reading import number
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.pool.ads.expressions import needed_for
 
 Ad = dict[str, Any]
-# The wanted lines of one ad in `-long` form: the lower-case names of those that have a value, those values
-# as a JSON array, which is invalid unless all are literals, and the names of those that are undefined.
-Lines = tuple[list[str], str, list[str]]
 
 # An expression that has no value outside a match is kept under its name and this, as condor_adstash does.
 UNEVALUATED = "_expr"
 # One ad has one value of each, however often it repeats others.
 _IDENTITY = "globaljobid", "clusterid", "procid", "owner"
+_KEYWORDS = "true", "false", "undefined", "error", "is", "isnt", "currenttime"
+_DETAIL = declared.DETAIL.key
 
 _decode = msgspec.json.Decoder().decode
 _JSON_ERRORS = msgspec.MsgspecError, ValueError, RecursionError
@@ -51,7 +52,7 @@ def plain(value: Any) -> Any:
 
 
 def from_classad(ad: classad2.ClassAd, wanted: Iterable[str] | None = None, trusted: bool = False) -> Ad:
-    """A `trusted` ad is a daemon's, whose expressions are an admin's and are evaluated whatever they cost."""
+    """The `wanted` attributes of `ad`, or all. In a `trusted` ad, a daemon's, any expression is evaluated."""
     asked = [name.lower() for name in (ad if wanted is None else wanted)]
     values = {name: _evaluate(ad, name, trusted) for name in asked if name in ad}
     for name in asked:
@@ -92,20 +93,36 @@ class AdParser:
     def __init__(self, wanted: Iterable[str]) -> None:
         self.unreadable = 0  # wanted values that were no ClassAd expression
         self.wanted = sorted({name.lower() for name in wanted})
-
-    @staticmethod
-    def from_lines(names: list[str], array: str, undefined: list[str]) -> Ad | None:
-        """From the `Lines` of one ad. None if it needs `from_text`."""
-        try:
-            # HTCondor and JSON read a backslash differently.
-            values = () if "\\" in array else _decode(array)
-        except _JSON_ERRORS:
-            return None
-        ad = dict(zip(names, values))
-        return ad if len(ad) == len(names) == len(values) and ad.keys().isdisjoint(undefined) else None
+        # Indented lines are rare, so all of them are taken.
+        names = rf"{_pattern_for(self.wanted)}| [ \t]*\w+|\t[ \t]*\w+"
+        self._wanted_lines = re.compile(rf"\n({names})[ \t]*=[ \t]*(.*)", re.ASCII).findall
 
     def from_text(self, record: str) -> Ad:
-        """From all the lines of one ad, however they are spaced. Of a repeated attribute, the last holds."""
+        """Parses one ad in `-long` form, in which a newline comes before each line.
+
+        Most ads have each wanted attribute once, as a literal, and all those are read as one JSON array.
+        """
+        lines = self._wanted_lines(record)
+        if not lines:
+            return {}
+        spelled, sources = map(list, zip(*lines))
+        names = " ".join(spelled).lower().split()
+        if _DETAIL in names:
+            nested = names.index(_DETAIL)
+            sources[nested] = _nested_as_json(sources[nested])
+        # JSON allows no newline in a string, so an unclosed one can't swallow the next value.
+        array = "[\t" + "\n,\t".join(sources) + "]"
+        try:
+            # HTCondor and JSON read a backslash differently.
+            values = () if "\\" in array else _decode(array.replace("\tundefined", "\tnull"))
+        except _JSON_ERRORS:
+            values = ()
+        if len(values) == len(names) == len(set(names)):
+            return {name: value for name, value in zip(names, values) if value is not None}
+        return self._from_any_text(record)
+
+    def _from_any_text(self, record: str) -> Ad:
+        """Parses an ad that has expressions or repeats. Of a repeated attribute, the last value holds."""
         lines = [(name.lower(), source) for name, source in _ANY_LINE.findall(record)]
         _check_identity(lines)
         sources = dict(lines)
@@ -119,6 +136,7 @@ class AdParser:
         return {name: value for name, value in ad.items() if value is not None}
 
     def from_json(self, fields: Mapping[str, Any]) -> Ad:
+        """Converts one ad in `-json` form."""
         every = dict(zip(map(str.lower, fields), fields.values()))
         ad = {name: every[name] for name in self.wanted if every.get(name) is not None}
         unevaluated = [name for name, value in ad.items() if type(value) is str and value[:6] == "/Expr("]
@@ -128,7 +146,7 @@ class AdParser:
         return ad
 
     def value_of(self, source: str) -> Any:
-        """Of one expression, in the new syntax."""
+        """Evaluates one expression in the new ClassAd syntax."""
         return self._evaluated(["value"], {"value": source}.get).get("value")
 
     def _evaluated(self, names: list[str], source_of: Callable[[str], str | None]) -> Ad:
@@ -149,6 +167,22 @@ class AdParser:
         return from_classad(ad, [*names, *markers])
 
 
+def _pattern_for(names: list[str], exact_letters: int = 2) -> str:
+    """Alternatives for a regular expression that matches any of the sorted `names`, in any case.
+
+    They branch at each letter, and spell out both cases of the first `exact_letters`. `re` passes over an
+    alternative at once only if it starts with an exact character, and most lines are not wanted.
+    """
+    branches = []
+    for letter, group in groupby(names, lambda name: name[:1]):
+        rest = letter and _pattern_for([name[1:] for name in group], exact_letters - 1)
+        if rest and (exact_letters == 1 or "|" in rest):
+            rest = f"(?i:{rest})" if exact_letters == 1 else f"(?:{rest})"
+        cases = dict.fromkeys([letter.upper(), letter]) if exact_letters > 0 else [letter]
+        branches += [re.escape(case) + rest for case in cases]
+    return "|".join(branches)
+
+
 def _check_identity(lines: list[tuple[str, str]]) -> None:
     known = {(name, source.strip()) for name, source in lines if name in _IDENTITY}
     if len(known) > len(dict(known)):
@@ -156,7 +190,7 @@ def _check_identity(lines: list[tuple[str, str]]) -> None:
 
 
 def _nested_as_json(source: str) -> str:
-    """A nested ad of literals, spaced as HTCondor writes it. Anything else comes out as invalid JSON.
+    """JSON for a nested ad of literals, spaced as HTCondor writes it. Anything else comes out invalid.
 
     JSON allows no tab in a string, so a mark that was within one spoils the whole.
     """
@@ -166,7 +200,7 @@ def _nested_as_json(source: str) -> str:
 
 
 def _literal(source: str) -> Any:
-    """Raises LookupError for an expression, which needs the rest of its ad."""
+    """The value of a literal. Raises LookupError for an expression, which needs the rest of its ad."""
     if source == "undefined":
         return None
     try:
@@ -180,7 +214,7 @@ def _literal(source: str) -> Any:
 
 
 def _new_syntax(source: str) -> str:
-    """In `-long` form a backslash is itself, unless it stands before a quote that doesn't end the line."""
+    """Converts from `-long` form, where a backslash escapes only a quote that doesn't end the line."""
     return re.sub(r'\\(?!"(?!\s*$))', r"\\\\", source)
 
 
@@ -199,6 +233,10 @@ class Constraint:
         self._tree = classad2.ExprTree(expression)
         # Function names among these do no harm, and the words in a string serve `eval("...")`.
         self.attributes = sorted(set(re.findall(r"\b[a-z_]\w*", expression.lower(), re.ASCII)))
+        # The attributes that it surely names, as it spells them.
+        bare = re.sub(r'"(?:[^"\\]|\\.)*"|\b(?:MY|TARGET)\.', " ", expression, flags=re.IGNORECASE)
+        words = re.findall(r"(?<![.\w])[A-Za-z_]\w*\b(?!\s*(?:\(|=[^=?!]))", bare, re.ASCII)
+        self.references = [word for word in dict.fromkeys(words) if word.lower() not in _KEYWORDS]
         self._verdicts: dict[str, bool] = {}
 
     @staticmethod

@@ -42,8 +42,13 @@ def knob(name: str) -> str | None:
 
 
 def quoted(value: str) -> str:
-    """A ClassAd string literal."""
-    return str(classad2.quote(value))
+    """A ClassAd expression whose value is this text, for a query.
+
+    A query may be read in the old syntax, where only a quote is escaped, or in the new one, where a backslash
+    is too. No literal with a backslash means the same in both, but its first character does.
+    """
+    parts = ['"' + part.replace('"', '\\"') + '"' for part in value.split("\\")]
+    return parts[0] if len(parts) == 1 else "strcat(" + r', substr("\\.", 0, 1), '.join(parts) + ")"
 
 
 class Pool:

@@ -8,42 +8,50 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from condor_gpu_monitor.common.inputs.times import show_time
-from condor_gpu_monitor.pool.history.aside import SetAside
 from condor_gpu_monitor.pool.history.job_ad import EPOCH, FINISHED, QUEUED
+from condor_gpu_monitor.pool.history.records import SkipReason
 
-# A hole between two files is a gap if it passes both an hour and this many times their longest quiet spell.
-QUIET_FACTOR = 3
-FIRST_CLUSTERS = 100
-_LONGEST_DIP = 100  # ads
+# The time between two files is a gap if it passes both an hour and this many times their longest lull.
+LULL_FACTOR = 3
+# A schedd's first jobs, by which we tell that rotation has deleted nothing, have ids up to these.
+FIRST_CLUSTERS, FIRST_PROCS = 100, 500
+_MAX_LATE_ADS = 100
 
 
 class Period(NamedTuple):
+    """From one Unix time to another."""
+
     since: float = -math.inf
     until: float = math.inf
 
     def overlap(self, start: float, end: float) -> float:
+        """The seconds from `start` to `end` that are within the period."""
         return max(min(end, self.until) - max(start, self.since), 0)
 
 
-class Stretch:
-    """The times of one schedd's ads in one file or query, which may run forwards or backwards.
+class _Mark(NamedTuple):
+    time: float
+    cluster: float | None
+    proc: float
 
-    A job that was left in the queue is recorded among far later ones, and says nothing of their start.
-    So ads before the oldest count only once the file has stayed there, or ends there.
+
+class RecordedInterval:
+    """The times of one schedd's ads in the file or query `name`, which may run forwards or backwards.
+
+    A job that was left in the queue is recorded late, with old dates. So ads that are older than all before
+    them move the interval's start only if many follow each other, or if the file ends with them.
     """
 
     def __init__(self, name: str, time: float) -> None:
-        self.name, self.last = name, time
-        self._longest_step, self.count = 0.0, 0
-        self._previous, self._step = time, 0.0
-        self._oldest: tuple[float, object] = time, None  # with its cluster
-        self._dip: list[tuple[float, object]] = []
-        self._has_first_job = False
-        self.known_quiet: float | None = None  # where it was given only a sample of the ads
+        self.name, self.last, self.count = name, time, 0
+        self.first_jobs: set[tuple[float, float]] = set()  # those of the schedd's first jobs that it has
+        self._previous, self._step, self._longest_step = time, 0.0, 0.0
+        self._oldest = _Mark(time, None, 0)
+        self._older: list[_Mark] = []
 
-    def add(self, time: float, cluster: float | None, proc: float | None) -> None:
+    def add(self, time: float, cluster: float | None, proc: float) -> None:
         step, self._previous = time - self._previous, time
-        # A step that the next one takes back was no quiet spell.
+        # A step that the next one takes back was no lull.
         if abs(self._step + step) < abs(self._step) / 2:
             step = 0.0
         elif abs(self._step) > self._longest_step:
@@ -52,122 +60,138 @@ class Stretch:
         self.count += 1
         if time > self.last:
             self.last = time
-        if time <= self._oldest[0]:
-            self._dip.append((time, cluster))
-            if len(self._dip) >= _LONGEST_DIP or self.count == 1:
-                self._oldest, self._dip = self._start(), []
-        elif self._dip:
-            self._dip = []
-        if cluster == 1 and proc == 0:
-            self._has_first_job = True
+        if time <= self._oldest.time:
+            self._older.append(_Mark(time, cluster, proc))
+            if len(self._older) >= _MAX_LATE_ADS or self.count == 1:
+                self._oldest, self._older = self.oldest, []
+        elif self._older:
+            self._older = []
+        if cluster is not None and cluster <= FIRST_CLUSTERS and proc <= FIRST_PROCS:
+            self.first_jobs.add((cluster, proc))
 
-    def _start(self) -> tuple[float, object]:
-        return min([*self._dip[-1:], *self._dip[:1], self._oldest], key=lambda ad: ad[0])
+    @property
+    def oldest(self) -> _Mark:
+        return min([*self._older[-1:], *self._older[:1], self._oldest], key=lambda ad: ad.time)
 
     @property
     def first(self) -> float:
-        return self._start()[0]
+        return self.oldest.time
 
     @property
-    def longest_quiet(self) -> float:
-        return max(self._longest_step, abs(self._step)) if self.known_quiet is None else self.known_quiet
+    def longest_lull(self) -> float:
+        """The most seconds between one ad and the next."""
+        return max(self._longest_step, abs(self._step))
 
-    def is_from_the_start(self) -> bool:
-        """Whether it has the schedd's first jobs. If so, rotation has deleted nothing."""
-        oldest = self._start()[1]
-        return self._has_first_job and isinstance(oldest, int) and oldest <= FIRST_CLUSTERS
+
+class _ScheddHistory(NamedTuple):
+    name: str
+    intervals: list[RecordedInterval]  # of its finished jobs, or else of its epoch ads, oldest first
+    whole_since: float  # Rotation has deleted nothing that was recorded later.
+    last: float  # the latest time in any of its ads
 
 
 class Coverage:
-    """`gaps` are what may be missing from the figures; `notes` are other warnings."""
+    """What a report has read. `gaps` are what may be missing from its figures; `notes` are other warnings."""
 
     def __init__(self, period: Period) -> None:
         self.period = period
-        self.stretches: dict[tuple[str, int], list[Stretch]] = {}  # by schedd and source
+        self.intervals: dict[tuple[str, int], list[RecordedInterval]] = {}  # by schedd and source
         self.gaps: list[str] = []
         self.notes: list[str] = []
         self.sources: list[str] = []
         self.first_run = math.inf
-        self.set_aside: Counter[SetAside] = Counter()  # ads, by cause
+        self.skipped: Counter[SkipReason] = Counter()  # ads
+        self.attributes: set[str] = set()  # those of the constraint's that some ad has
         self.unnamed: Coverage | None = None  # of the schedds that `--name` leaves out
-        self._edges: list[str] = []
+        self._gaps_at_ends: list[str] = []
 
-    def add_stretch(self, schedd: str, source: int, stretch: Stretch) -> None:
-        self.stretches.setdefault((schedd, source), []).append(stretch)
+    def add_interval(self, schedd: str, source: int, name: str, time: float) -> RecordedInterval:
+        """Returns a new interval of a schedd's ads from the file or query `name`, to which to add them."""
+        interval = RecordedInterval(name, time)
+        self.intervals.setdefault((schedd, source), []).append(interval)
+        return interval
 
-    def _by_schedd(self) -> Iterator[tuple[str, list[Stretch], float]]:
-        """Each schedd's records of finished work, oldest first, and the last time that it was seen."""
-        for schedd in sorted({schedd for schedd, _ in self.stretches}):
+    def merge(self, other: Coverage) -> None:
+        """Adds what another process has read."""
+        for key, intervals in other.intervals.items():
+            self.intervals.setdefault(key, []).extend(intervals)
+        self.gaps += other.gaps
+        self.notes += other.notes
+        self.sources += other.sources
+        self.skipped += other.skipped
+        self.attributes |= other.attributes
+
+    def _schedds(self) -> Iterator[_ScheddHistory]:
+        for name in sorted({schedd for schedd, _ in self.intervals}):
             finished, epochs, queued = (
-                self.stretches.get((schedd, s), []) for s in (FINISHED, EPOCH, QUEUED)
+                self.intervals.get((name, it), []) for it in (FINISHED, EPOCH, QUEUED)
             )
-            last = max(stretch.last for stretch in (*finished, *epochs, *queued))
-            yield schedd, sorted(finished or epochs, key=lambda stretch: stretch.first), last
-
-    def complete(self) -> Period | None:
-        """The part of the period in which every schedd's history has all its runs, gaps aside."""
-        since, until = self.period
-        for _, stretches, last in self._by_schedd():
-            if stretches and not stretches[0].is_from_the_start():
-                since = max(since, stretches[0].first)
-            until = min(until, last) if math.isfinite(self.period.until) else until
-        lasts = [last for _, _, last in self._by_schedd()]
-        if not lasts:
-            return None
-        if not math.isfinite(since):
-            since = min(self.first_run, *lasts)
-        until = min(until, max(lasts))
-        return Period(since, until) if since <= until else None
+            intervals = sorted(finished or epochs, key=lambda it: it.first)
+            has_rotated = intervals and not _has_first_jobs(intervals[0].oldest, [*intervals, *queued])
+            last = max(it.last for it in (*finished, *epochs, *queued))
+            yield _ScheddHistory(name, intervals, intervals[0].first if has_rotated else -math.inf, last)
 
     @property
     def has_queue(self) -> bool:
-        return any(source == QUEUED for _, source in self.stretches)
+        return any(source == QUEUED for _, source in self.intervals)
 
     def whole_since(self) -> float:
-        """From then on, rotation has taken no run out of the period."""
-        oldest = [stretches[0] for _, stretches, _ in self._by_schedd() if stretches]
-        return max([self.period.since, *(it.first for it in oldest if not it.is_from_the_start())])
+        """The time from which rotation has taken no run out of the period."""
+        return max([self.period.since, *(schedd.whole_since for schedd in self._schedds())])
+
+    def complete(self) -> Period | None:
+        """The part of the period that every schedd's history spans. It may still have gaps."""
+        lasts = [schedd.last for schedd in self._schedds()]
+        if not lasts:
+            return None
+        since, until = self.whole_since(), self.period.until
+        if not math.isfinite(since):
+            since = min(self.first_run, *lasts)
+        until = min(until, *lasts) if math.isfinite(until) else max(lasts)
+        return Period(since, until) if since <= until else None
 
     def certain(self) -> Period | None:
         """The period in which a GPU with no run on record really had none."""
-        ours = self.complete() if self.gaps == self._edges else None
+        ours = self.complete() if self.gaps == self._gaps_at_ends else None
         theirs = self.unnamed.certain() if self.unnamed else ours
         if not ours or not theirs or max(ours.since, theirs.since) > min(ours.until, theirs.until):
             return None
         return Period(max(ours.since, theirs.since), min(ours.until, theirs.until))
 
     def finish(self) -> None:
+        """Adds the gaps and notes that show only once all ads are read."""
         since, until = self.period
-        for schedd, stretches, last in self._by_schedd():
-            whose = f"the history of {schedd}" if schedd else "the history"
-            if stretches and -math.inf < since < stretches[0].first and not stretches[0].is_from_the_start():
-                self._edges.append(f"{whose} reaches back only to {show_time(stretches[0].first)}")
-            if last < until < math.inf:
-                self._edges.append(f"{whose} ends at {show_time(last)}, before the period does")
-            self.gaps += [f"{whose} {hole}" for hole in self._holes(stretches)]
-        self.gaps += self._edges
-        self.set_aside = +self.set_aside
-        self.notes += [cause.sentence(count) for cause, count in sorted(self.set_aside.items())]
-        if not self.stretches and not self.gaps:
+        for schedd in self._schedds():
+            whose = f"the history of {schedd.name}" if schedd.name else "the history"
+            if -math.inf < since < schedd.whole_since:
+                self._gaps_at_ends.append(f"{whose} reaches back only to {show_time(schedd.whole_since)}")
+            if schedd.last < until < math.inf:
+                self._gaps_at_ends.append(f"{whose} ends at {show_time(schedd.last)}, before the period does")
+            self.gaps += [f"{whose} {words}" for words in self._missing_files(schedd.intervals)]
+        self.gaps += self._gaps_at_ends
+        self.skipped = +self.skipped
+        self.notes += [reason.sentence(count) for reason, count in sorted(self.skipped.items())]
+        if not self.intervals and not self.gaps:
             self.gaps.append("the history has no dated record")
 
-    def _holes(self, stretches: list[Stretch]) -> Iterator[str]:
-        reached = stretches[0] if stretches else None
-        for stretch in stretches[1:]:
-            assert reached
-            usual = max(3600, QUIET_FACTOR * reached.longest_quiet, QUIET_FACTOR * stretch.longest_quiet)
-            known = min(reached.count, stretch.count) > 1 and reached.name != stretch.name
+    def _missing_files(self, intervals: list[RecordedInterval]) -> Iterator[str]:
+        if not intervals:
+            return
+        before = intervals[0]
+        for after in intervals[1:]:
+            usual = max(3600, LULL_FACTOR * before.longest_lull, LULL_FACTOR * after.longest_lull)
             if (
-                known
-                and stretch.first - reached.last > usual
-                and self.period.overlap(reached.last, stretch.first)
+                before.name != after.name
+                and min(before.count, after.count) > 1
+                and after.first - before.last > usual
+                and self.period.overlap(before.last, after.first)
             ):
                 yield (
-                    f"has nothing from {show_time(reached.last)} to {show_time(stretch.first)}: "
-                    f"a file between {reached.name} and {stretch.name} seems to be missing"
+                    f"has nothing from {show_time(before.last)} to {show_time(after.first)}: "
+                    f"a file between {before.name} and {after.name} seems to be missing"
                 )
-            if stretch.last > reached.last:
-                reached = stretch
+            if after.last > before.last:
+                before = after
 
     def statement(self) -> str:
         """One sentence on what the report covers."""
@@ -182,3 +206,15 @@ class Coverage:
         earliest = max(self.first_run, self.period.since)
         before = f", and some runs back to {show_time(earliest)}" if earliest < complete.since else ""
         return f"{partial}Covers {show_time(complete.since)} to {show_time(complete.until)}{before}, {where}."
+
+
+def _has_first_jobs(oldest: _Mark, intervals: list[RecordedInterval]) -> bool:
+    """Whether every job that was submitted before that of the oldest ad is on record, or still queued.
+
+    Job 1.0 alone proves nothing, since it may have stayed in the queue through any number of rotations.
+    """
+    if oldest.cluster is None or oldest.cluster > FIRST_CLUSTERS or oldest.proc > FIRST_PROCS:
+        return False
+    known = set().union(*(it.first_jobs for it in intervals))
+    clusters = [(cluster, 0) for cluster in range(1, int(oldest.cluster))]
+    return known.issuperset([(1, 0), *clusters, *((oldest.cluster, n) for n in range(int(oldest.proc)))])

@@ -1,4 +1,4 @@
-"""How far the figures in a job's ad can be believed, and of which devices and seconds they are."""
+"""Checks the usage figures in a job's ad, and finds the devices and the seconds that they cover."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ MOST_WATTS = 10_000  # of one GPU
 _NO_DEVICES = (UNKNOWN_GPU,)
 
 
-class Believed(NamedTuple):
+class RunFigures(NamedTuple):
     """The fields of `JobRun` that come from the figures, in its order."""
 
     devices: tuple[Gpu, ...]
@@ -47,7 +47,8 @@ class Believed(NamedTuple):
     timeline_checks: tuple[object, ...] = ()
 
 
-def believed(job: JobAd, ad: Ad, gpus: float, timing: Timing) -> Believed:
+def checked_figures(job: JobAd, ad: Ad, gpus: float, timing: Timing) -> RunFigures:
+    """The figures of the ad's latest run. Those that are impossible, or an earlier run's, are left out."""
     detail, reason, seconds = job.detail, job.reason, timing.seconds
     average = None if reason in _MISLEADING else within(job.average, gpus)
     if average is None and reason not in _MISLEADING:
@@ -55,11 +56,11 @@ def believed(job: JobAd, ad: Ad, gpus: float, timing: Timing) -> Believed:
     if detail is None:
         # The stock monitor's average is over the wall time.
         devices = _assigned(job, ad, job.memory if gpus == 1 else None)
-        return Believed(devices, reason, 0.0, average, 0.0 if average is None else seconds)
+        return RunFigures(devices, reason, 0.0, average, 0.0 if average is None else seconds)
     if not isinstance(detail, Detail):
-        return Believed(_assigned(job, ad), IMPOSSIBLE)
+        return RunFigures(_assigned(job, ad), IMPOSSIBLE)
     if timing.start and detail.is_left_over(timing.start, timing.number > 1):
-        return Believed(_assigned(job, ad), LEFT_OVER)
+        return RunFigures(_assigned(job, ad), LEFT_OVER)
 
     devices = detail.devices
     if detail.cut or not (devices and devices[0].model):
@@ -87,18 +88,21 @@ def believed(job: JobAd, ad: Ad, gpus: float, timing: Timing) -> Believed:
             idle_at_end = min(max(detail.updated - detail.idle_since, 0) + extension, measured)
         if job.sm_average is not None:
             sm_average = within(job.sm_average, gpus)
-    rates = average, measured, sm_average, idle_at_end
-    own = energy, detail.backfill, detail.start, after_update, bool(extension and measured)
     timeline = None
     checks: tuple[object, ...] = ()
     if TIMELINE in ad and average is not None:
         timeline, listed = text(ad[TIMELINE]) or "?", 0 if detail.cut else len(detail.devices)
         checks = job.average, coverage, job.memory, detail.seconds, detail.updated, listed
-    return tuple.__new__(Believed, (devices, reason, suspended, *rates, *own, timeline, checks))
+    use = average, measured, sm_average, idle_at_end
+    of_detail = energy, detail.backfill, detail.start, after_update, bool(extension and measured)
+    return RunFigures._make((devices, reason, suspended, *use, *of_detail, timeline, checks))
 
 
 def less_suspension(run: JobRun, suspended: float) -> JobRun:
-    """For figures that took suspended seconds for idle ones: the stock monitor's, and the first release's."""
+    """`run` with `suspended` seconds moved from idle to unmeasured.
+
+    The stock monitor's figures and our first release's count a suspension as idle time.
+    """
     suspended = min(suspended, run.seconds)
     if run.average is None or not run.measured:
         return run._replace(suspended=suspended)
@@ -124,7 +128,7 @@ def less_suspension(run: JobRun, suspended: float) -> JobRun:
 
 
 def _completed(detail: Detail, assigned: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
-    """The devices of a detail that doesn't say what they are, or lists only a part of the first."""
+    """The detail's devices, with what it lacks of them filled in from the `assigned` ones."""
     listed, kind = detail.devices, assigned[0]
     if not listed:
         return assigned
@@ -141,7 +145,7 @@ def _completed(detail: Detail, assigned: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
 
 
 def _assigned(job: JobAd, ad: Ad, peak: float | None = None) -> tuple[Gpu, ...]:
-    """The devices by what the slot's ad said when the job was matched."""
+    """The run's devices, as the slot's ad gave them at the match. `peak` is the MiB that it used."""
     recorded = next(filter(text, map(ad.get, MODEL_ATTRIBUTES)), None) or ""
     ids: list[str] | list[None] = gpu_ids(job.assigned)[:1024] or [None]
     if not recorded and ids == [None]:

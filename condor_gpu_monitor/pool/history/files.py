@@ -1,4 +1,4 @@
-"""Ads from history files, as HTCondor writes them and as `condor_history` prints them, compressed or not."""
+"""Reads history files, compressed or not. Several processes share the work on large ones."""
 
 from __future__ import annotations
 
@@ -9,136 +9,211 @@ import io
 import lzma
 import os
 import re
+import sys
 import zlib
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
+from msgspec import msgpack
+
+from condor_gpu_monitor.common.attributes.reading import read
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.inputs.encoding import decoded
 from condor_gpu_monitor.pool.ads.classads import Ad, AdParser
-from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.history.forms import FORMS, Damage
-from condor_gpu_monitor.pool.history.json_form import json_ads
-from condor_gpu_monitor.pool.history.skim import Skim
-from condor_gpu_monitor.pool.history.text_form import ATTRIBUTE, text_ads
-from condor_gpu_monitor.pool.history.xml_form import xml_ads
+from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
+from condor_gpu_monitor.pool.history.coverage import Coverage, RecordedInterval
+from condor_gpu_monitor.pool.history.formats import FileParser
+from condor_gpu_monitor.pool.history.job_ad import JobAd
+from condor_gpu_monitor.pool.history.records import Record, SkipReason
+from condor_gpu_monitor.pool.history.run import schedd_of
 
-BLOCK = 1024 * 1024
-# Once glibc has freed this much in one piece, it reuses the blocks' memory and maps no fresh pages for each.
-bytes(16 * BLOCK)
+BLOCK_BYTES = 64 * 1024
+CHUNK_BYTES = 32 * 1024 * 1024
+MAX_PROCESSES = 4
+BATCH_RECORDS = 500
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
-_JSON = re.compile(r"[\[\s]*(\{\s*[\"}]|\]|$)|\{")
+_END_OF_AD = re.compile(rb"\n(?:\*\*\*.*|\r?)\n")
+
+Progress = Callable[[int], object]  # is told of the bytes that were read
+ToRecords = Callable[[Iterable[tuple[JobAd, Ad]], Coverage], Iterator[Record]]
 
 
-class Piece(NamedTuple):
-    """Whole ads of an open file."""
+class _Chunk(NamedTuple):
+    """A whole file, or a range of bytes that holds whole ads. Its file stays open, in case of a rotation."""
 
-    descriptor: int
-    start: int
-    end: int
-
-
-class _PieceReader(io.RawIOBase):
-    def __init__(self, piece: Piece) -> None:
-        self._descriptor, self._position, self._end = piece
-
-    def readinto(self, buffer: Any) -> int:
-        count = os.preadv(
-            self._descriptor, [memoryview(buffer)[: self._end - self._position]], self._position
-        )
-        self._position += count
-        return count
+    path: str
+    descriptor: int | None = None  # None for a whole file
+    start: int = 0
+    end: int = 0
 
 
-class _Counted(io.RawIOBase):
-    """Reports the bytes taken from a file, however they are compressed."""
+def file_ads(paths: Sequence[str], parser: AdParser, coverage: Coverage) -> Iterator[tuple[JobAd, Ad]]:
+    """Each job ad of the files, as a `JobAd` and as it is. `coverage` gains what they cover and lack."""
+    with _progress_bar(paths) as progress:
+        for path in paths:
+            yield from _chunk_ads(_Chunk(path), parser, coverage, progress)
 
-    def __init__(self, file: io.RawIOBase, advance: Callable[[int], object]) -> None:
-        self._file, self._advance = file, advance
+
+def file_records(
+    paths: Sequence[str], parser: AdParser, coverage: Coverage, to_records: ToRecords
+) -> Iterator[Record]:
+    """The records that `to_records` makes of the files' ads, in no fixed order."""
+    processes = min(len(os.sched_getaffinity(0)), MAX_PROCESSES)
+    if processes == 1 or (_total_size(paths) or 0) < CHUNK_BYTES:
+        yield from to_records(file_ads(paths, parser, coverage), coverage)
+        return
+    unpack = msgpack.Decoder(list[Record]).decode
+    covered: defaultdict[str, list[Coverage]] = defaultdict(list)
+    with ExitStack() as open_files, _progress_bar(paths) as progress:
+        chunks = [chunk for path in paths for chunk in _chunks(path, open_files)]
+        workers = {
+            str(first): partial(_read_chunks, chunks[first::processes], parser, coverage, to_records)
+            for first in range(min(processes, len(chunks)))
+        }
+        for worker, answer in ask_each(workers, float("inf"), processes):
+            if isinstance(answer, Failure):
+                raise UserError(answer.cause)
+            if isinstance(answer, Coverage):
+                covered[worker].append(answer)
+            else:
+                size, batch = answer
+                progress(size)
+                yield from unpack(batch) if isinstance(batch, bytes) else batch
+    for index in range(len(chunks)):
+        coverage.merge(covered[str(index % processes)][index // processes])
+
+
+def _chunks(path: str, open_files: ExitStack) -> list[_Chunk]:
+    """Splits a large file of plain text between ads. Any other file is one chunk."""
+    size = os.path.getsize(path)
+    if size < 2 * CHUNK_BYTES or not os.access(path, os.R_OK):
+        return [_Chunk(path)]
+    descriptor = open_files.enter_context(open(path, "rb")).fileno()  # noqa: SIM115
+    if not re.match(rb"\s*\w+ = ", os.pread(descriptor, 1024, 0)):
+        return [_Chunk(path)]
+    cuts = [0]
+    for offset in range(CHUNK_BYTES, size - CHUNK_BYTES + 1, CHUNK_BYTES):
+        end = _END_OF_AD.search(os.pread(descriptor, min(CHUNK_BYTES // 2, 1 << 20), offset))
+        cuts += [offset + end.end()] if end else []
+    return [_Chunk(path, descriptor, start, end) for start, end in zip(cuts, [*cuts[1:], size])]
+
+
+def _read_chunks(
+    chunks: list[_Chunk], parser: AdParser, whole: Coverage, to_records: ToRecords
+) -> Iterator[Any]:
+    """A worker's output for each chunk: pairs of bytes read and a batch of records, then its coverage."""
+    for chunk in chunks:
+        sizes: list[int] = []
+        coverage = Coverage(whole.period)
+        records = to_records(_chunk_ads(chunk, parser, coverage, sizes.append), coverage)
+        while (batch := list(islice(records, BATCH_RECORDS))) or sizes:
+            try:
+                packed: Any = msgpack.encode(batch)  # three times as fast as the pipe's pickling
+            except (UnicodeError, OverflowError, RecursionError):
+                packed = batch
+            yield sum(sizes), packed
+            sizes.clear()
+        yield coverage
+
+
+def _chunk_ads(
+    chunk: _Chunk, parser: AdParser, coverage: Coverage, progress: Progress
+) -> Iterator[tuple[JobAd, Ad]]:
+    name = "standard input" if chunk.path == "-" else chunk.path
+    if os.path.isdir(chunk.path):
+        raise UserError(f"{name} is a folder: name its files, as in {name.rstrip('/')}/history*")
+    file = FileParser(name, parser)
+    intervals: dict[tuple[str, int], RecordedInterval] = {}
+    for ad in file.job_ads(_text_blocks(chunk, progress, file)):
+        job = read(ad, JobAd)
+        source, time = job.source_and_time()
+        if time and job.starter_status is None:
+            key = schedd_of(job.global_job_id or ""), source
+            if key not in intervals:
+                intervals[key] = coverage.add_interval(*key, name, time)
+            intervals[key].add(time, job.cluster, job.proc)
+        yield job, ad
+    coverage.gaps += file.gaps
+    coverage.skipped[SkipReason.DAMAGED] += file.damaged
+    if chunk.start == 0:
+        coverage.sources.append(name)
+        if file.is_empty and not file.gaps:
+            coverage.notes.append(f"{name} is empty")
+
+
+class _ChunkReader(io.RawIOBase):
+    """A chunk's bytes as they are on disk."""
+
+    def __init__(self, chunk: _Chunk, progress: Progress) -> None:
+        self._chunk, self._position, self._progress = chunk, chunk.start, progress
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        count = self._file.readinto(buffer) or 0
-        self._advance(count)
+        _, descriptor, _, end = self._chunk
+        assert descriptor is not None
+        if end:
+            count = os.preadv(descriptor, [memoryview(buffer)[: end - self._position]], self._position)
+        else:
+            count = os.readv(descriptor, [buffer])
+        self._position += count
+        self._progress(count)
         return count
 
 
-class HistoryFile:
-    """Iterate over it for its ads, but for some with no run in `period`. Then see its `damage`."""
-
-    def __init__(
-        self,
-        path: str,
-        parser: AdParser,
-        period: Period,
-        advance: Callable[[int], object],
-        piece: Piece | None = None,
-    ) -> None:
-        self.name, self._piece = self.name_of(path), piece
-        self.damage = Damage(self.name)
-        self.skim = None if period == Period() else Skim(path, period)
-        self._path, self._parser, self._advance = path, parser, advance
-
-    @staticmethod
-    def name_of(path: str) -> str:
-        return "standard input" if path == "-" else path
-
-    def _open(self) -> io.RawIOBase:
-        if self._piece:
-            return _PieceReader(self._piece)
-        return io.FileIO(0, closefd=False) if self._path == "-" else io.FileIO(self._path)
-
-    def __iter__(self) -> Iterator[Ad]:
-        if os.path.isdir(self._path):
-            raise UserError(
-                f"{self.name} is a folder: name its files, as in {self.name.rstrip('/')}/history*"
-            )
-        try:
-            with self._open() as file:
-                blocks = self._blocks(file)
-                first = ""
-                # A pipe may hand over too little at first to tell the form by.
-                for block in blocks:
-                    first = (first + block).lstrip("\ufeff \t\n")
-                    if len(first) > 4096:
-                        break
-                blocks = chain([first], blocks)
-                if _JSON.match(first):
-                    yield from json_ads(blocks, self._parser, self.damage)
-                elif first[0] == "<" and "<classads>" in first:
-                    yield from xml_ads(blocks, self._parser, self.damage)
-                elif first[0] not in "<[" and ATTRIBUTE.search(first) and "\0" not in first[:64]:
-                    yield from text_ads(blocks, self._parser, self.damage, self.skim)
-                else:
-                    raise UserError(f"{self.name} is not {FORMS}")
-        except OSError as error:
-            raise UserError(f"cannot read {self.name}: {error.strerror or error}") from None
-        if self._parser.unreadable:
-            self.damage.add(f" has {self._parser.unreadable} damaged value(s)", 0)
-            self._parser.unreadable = 0
-
-    def _blocks(self, file: io.RawIOBase) -> Iterator[str]:
-        stream: Any = io.BufferedReader(_Counted(file, self._advance), BLOCK)
-        for magic, decompress in _DECOMPRESSORS.items():
-            if stream.peek(8).startswith(magic):
-                stream = decompress(stream)
-                break
-        try:
-            # Every form starts in ASCII, and more bytes might end within a character.
+def _text_blocks(chunk: _Chunk, progress: Progress, file: FileParser) -> Iterator[str]:
+    """The chunk's text, decompressed and with plain newlines."""
+    try:
+        with ExitStack() as opened:
+            if chunk.descriptor is None:
+                whole = io.FileIO(0, closefd=False) if chunk.path == "-" else io.FileIO(chunk.path)
+                chunk = chunk._replace(descriptor=opened.enter_context(whole).fileno())
+            stream: Any = io.BufferedReader(_ChunkReader(chunk, progress), BLOCK_BYTES)
+            for magic, decompress in _DECOMPRESSORS.items():
+                if stream.peek(8).startswith(magic):
+                    stream = decompress(stream)
+                    break
+            # Every format starts in ASCII, and more bytes might end within a character.
             head = decoded(stream.peek(8)[:8])
             characters = codecs.getincrementaldecoder(head.encoding if head else "utf-8")("replace")
             decoder = io.IncrementalNewlineDecoder(characters, translate=True)
-            # read1 hands over what a cut archive still holds, where read would drop its last block.
-            while data := stream.read1(BLOCK):
+            # read1 hands over what a truncated archive still holds, where read would drop its last block.
+            while data := stream.read1(BLOCK_BYTES):
                 yield decoder.decode(data)
             yield decoder.decode(b"", final=True)
-        except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
-            self.damage.add(f" is damaged or truncated, and its rest is left out: {error}", 0)
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+        file.add_gap(f"is damaged or truncated, and its rest is left out: {error}")
+    except OSError as error:
+        raise UserError(f"cannot read {file.name}: {error.strerror or error}") from None
+
+
+def _total_size(paths: Sequence[str]) -> int | None:
+    """The files' bytes, or None if one is no regular file."""
+    return sum(map(os.path.getsize, paths)) if all(map(os.path.isfile, paths)) else None
+
+
+@contextmanager
+def _progress_bar(paths: Sequence[str]) -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    from tqdm import tqdm
+
+    tqdm.monitor_interval = 0  # no thread, in a process that forks
+    # tqdm draws nothing on a terminal that doesn't know its size.
+    columns, rows = (count or usual for count, usual in zip(os.get_terminal_size(2), (80, 24)))
+    total = _total_size(paths)
+    with tqdm(
+        total=total, desc="Reading", unit="B", unit_scale=True, leave=False, ncols=columns - 1, nrows=rows
+    ) as bar:
+        yield bar.update

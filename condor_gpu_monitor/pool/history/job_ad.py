@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Optional
 
-from msgspec import Meta, field, inspect
+from msgspec import Meta, field, inspect, structs
 
 from condor_gpu_monitor.common.attributes import declared
 from condor_gpu_monitor.common.attributes.reading import (
@@ -32,7 +32,7 @@ def _named(name: str, default: Any = None) -> Any:
 
 
 class JobAd(Figures, gc=False):
-    """Dates are Unix times, and 0 where the ad has none."""
+    """The checked values of a job ad. Dates are Unix times, and 0 where the ad has none."""
 
     global_job_id: Text = _named("GlobalJobId")
     cluster: MaybeAmount = _named("ClusterId")
@@ -49,7 +49,7 @@ class JobAd(Figures, gc=False):
     nodes: Amount = _named("MaxHosts", 1)
     routed_to: Text = _named("RoutedToJobId")
     submitted_as: Text = _named("SubmitterGlobalJobId")
-    ad_type: Text = _named("MyType")
+    ad_type: Text = _named("MyType")  # see `is_job_ad`
     epoch_type: Text = _named("EpochAdType", "EPOCH")
     starter_status: _ExitCode = _named("StarterExitStatus")  # only in a startd's history
 
@@ -133,13 +133,24 @@ SOURCE_ATTRIBUTES: dict[str, type] = {
 }
 # Without the timeline, which is as long as all the others together and is read only on request.
 ATTRIBUTES = [name for name in SOURCE_ATTRIBUTES if name != declared.TIMELINE.key]
-# A damaged figure differs from an absent one, so it is kept as a value that is just as impossible.
+DATE_ATTRIBUTES = {it.encode_name for it in structs.fields(JobAd) if it.type == Date}
+# For these a damaged value differs from an absent one, so it is kept as a value that is just as impossible.
 _DAMAGED = {
     declared.AVERAGE.key: -1,
     declared.COVERAGE.key: -1,
+    "gpusprovisioned": -1,
+    "requestgpus": -1,
     declared.DETAIL.key: "",
     declared.TIMELINE.key: "",
 }
+
+
+def is_job_ad(ad: Ad) -> bool:
+    """Whether it is a job's ad. A busy slot's ad has some of a job's attributes too, but another MyType."""
+    has_job = "clusterid" in ad or not ad.keys().isdisjoint(
+        ("globaljobid", "jobstatus", "remotewallclocktime")
+    )
+    return has_job and ad.get("mytype", "Job") in ("Job", "job", "")
 
 
 def source_values(ad: Ad) -> Ad:

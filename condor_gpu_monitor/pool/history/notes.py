@@ -17,6 +17,8 @@ def is_unknown_slice(gpu: Gpu) -> bool:
 
 
 class RunNotes:
+    """Counts the runs whose figures need a warning, and words those warnings."""
+
     def __init__(self, period: Period) -> None:
         self._period = period
         self._impossible = self._unrecorded = self._by_dates = self._slices = self._parallel = 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
@@ -12,17 +11,16 @@ from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.pool.ads.classads import Ad, AdParser, Constraint
 from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
 from condor_gpu_monitor.pool.ads.queries import Pool
-from condor_gpu_monitor.pool.history.aside import SetAside
-from condor_gpu_monitor.pool.history.coverage import Coverage, Period, Stretch
+from condor_gpu_monitor.pool.history.coverage import Coverage, Period
+from condor_gpu_monitor.pool.history.files import file_ads, file_records
 from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, EPOCH, JobAd
 from condor_gpu_monitor.pool.history.notes import RunNotes, is_unknown_slice
 from condor_gpu_monitor.pool.history.pauses import PauseRule
-from condor_gpu_monitor.pool.history.pieces import file_ads, file_records
-from condor_gpu_monitor.pool.history.records import Record, read_record
+from condor_gpu_monitor.pool.history.records import Record, SkipReason, read_record
 from condor_gpu_monitor.pool.history.run import JobRun, schedd_of
 from condor_gpu_monitor.pool.history.runs import each_run_once
-from condor_gpu_monitor.pool.history.schedds import CAP_KNOB, HELD_A_GPU, Reach, job_ads
-from condor_gpu_monitor.pool.history.skim import read_from
+from condor_gpu_monitor.pool.history.schedds import CAP_KNOB, HELD_A_GPU, SourceStart, job_ads
+from condor_gpu_monitor.pool.history.timing import VACATING
 
 
 class JobHistory:
@@ -51,7 +49,7 @@ class JobHistory:
         undated, notes = 0, RunNotes(self.period)
         groups: dict[str, str] = {}
         records = self._records(tuple(name.lower() for name in extra))
-        for run in each_run_once(records, coverage.set_aside, self._unread_until):
+        for run in each_run_once(records, coverage.skipped):
             if not run.start:
                 undated += 1
                 if bounded:
@@ -70,6 +68,12 @@ class JobHistory:
         if undated and bounded:
             coverage.gaps.append(f"{undated} run(s) have no dates, and are left out")
         coverage.notes += notes.sentences()
+        if self.constraint and coverage.intervals:
+            coverage.notes += [
+                f'no job ad has the attribute {name}, which the constraint names; text needs quotes: "{name}"'
+                for name in self.constraint.references
+                if name.lower() not in coverage.attributes
+            ]
         if self.files and self.pool.names:
             self._keep_named_schedds()
         elif self.pool.leaves_out_schedds:
@@ -80,56 +84,47 @@ class JobHistory:
         return any(f"{schedd}.".lower().startswith(f"{name}.".lower()) for name in self.pool.names)
 
     def _keep_named_schedds(self) -> None:
-        stretches = self.coverage.stretches
-        named = {key: found for key, found in stretches.items() if self._is_named(key[0])}
+        intervals = self.coverage.intervals
+        named = {key: found for key, found in intervals.items() if self._is_named(key[0])}
         if not named:
-            known = ", ".join(sorted({schedd for schedd, _ in stretches if schedd})) or "none"
+            known = ", ".join(sorted({schedd for schedd, _ in intervals if schedd})) or "none"
             raise UserError(
                 f"the files have no job of {', '.join(self.pool.names)}; they have jobs of {known}"
             )
-        self.coverage.stretches = named
-        if len(named) < len(stretches):
+        self.coverage.intervals = named
+        if len(named) < len(intervals):
             self.coverage.unnamed = unnamed = Coverage(self.period)
-            unnamed.stretches = {key: found for key, found in stretches.items() if key not in named}
+            unnamed.intervals = {key: found for key, found in intervals.items() if key not in named}
             unnamed.first_run = self.coverage.first_run
             unnamed.finish()
-
-    def _unread_until(self, schedd: str) -> float:
-        """If the epoch history reaches back past the period, a run that it lacks was passed over there."""
-        limit, stretches = read_from(self.period), self.coverage.stretches.get((schedd, EPOCH), ())
-        return limit if any(stretch.first < limit for stretch in stretches) else 0
 
     def _records(self, extra: tuple[str, ...]) -> Iterator[Record]:
         attributes = _union(
             [*extra, *(self.constraint.attributes if self.constraint else ())],
             [*ATTRIBUTES, "GPUsTimelineUsage"] if self.timelines or self.pause_rule else ATTRIBUTES,
         )
+        to_records = partial(self._to_records, extra=extra)
         if self.files:
-            return file_records(
-                self.files,
-                AdParser(attributes),
-                self.coverage,
-                partial(self._read, extra=extra),
-            )
-        return self._read(
-            self._schedd_ads(HELD_A_GPU, attributes, census=True), self.coverage.set_aside, extra
-        )
+            return file_records(self.files, AdParser(attributes), self.coverage, to_records)
+        return to_records(self._schedd_ads(HELD_A_GPU, attributes, find_starts=True), self.coverage)
 
-    def _read(
-        self, ads: Iterable[tuple[JobAd, Ad]], aside: Counter[SetAside], extra: tuple[str, ...]
+    def _to_records(
+        self, ads: Iterable[tuple[JobAd, Ad]], coverage: Coverage, extra: tuple[str, ...]
     ) -> Iterator[Record]:
         constraint, by_name = self.constraint, bool(self.files and self.pool.names)
         for job, ad in ads:
+            if constraint:
+                coverage.attributes.update(filter(ad.__contains__, constraint.attributes))
             # The others' runs are read too, since they may have been on a leased or shared GPU.
             selected = (not by_name or self._is_named(schedd_of(job.global_job_id or ""))) and (
                 not constraint or constraint.selects(ad)
             )
             record = read_record(job, ad, selected, extra)
-            if not isinstance(record, SetAside):
+            if not isinstance(record, SkipReason):
                 if record:
                     yield self.pause_rule.applied(record, ad) if self.pause_rule else record
             elif selected and self._may_touch_period(job):
-                aside[record] += 1
+                coverage.skipped[record] += 1
 
     def _may_touch_period(self, job: JobAd) -> bool:
         since, until = self.period
@@ -140,14 +135,16 @@ class JobHistory:
         """All the files' ads, or those of the schedds' that the expression `of_schedds` selects."""
         if self.files:
             return file_ads(self.files, AdParser(_union(extra, ATTRIBUTES)), self.coverage)
-        return self._schedd_ads(of_schedds, _union(extra, ATTRIBUTES), census=False)
+        return self._schedd_ads(of_schedds, _union(extra, ATTRIBUTES), find_starts=False)
 
-    def _schedd_ads(self, constraint: str, attributes: list[str], census: bool) -> Iterator[tuple[JobAd, Ad]]:
+    def _schedd_ads(
+        self, constraint: str, attributes: list[str], find_starts: bool
+    ) -> Iterator[tuple[JobAd, Ad]]:
         coverage = self.coverage
         locations, missing = self.pool.schedds()
         questions = {
             str(location["name"]): partial(
-                job_ads, location, constraint, attributes, read_from(self.period), census
+                job_ads, location, constraint, attributes, self.period.since - VACATING, find_starts
             )
             for location in locations
         }
@@ -159,8 +156,8 @@ class JobHistory:
                 failures[name] = f"the schedd {name} {what}: {answer.cause}"
                 continue
             answered.add(name)
-            if isinstance(answer, Reach):
-                self._note_reach(name, answer)
+            if isinstance(answer, SourceStart):
+                self._add_start(name, answer)
             else:
                 yield from ((read(ad, JobAd), ad) for ad in answer)
         if not answered:
@@ -168,23 +165,18 @@ class JobHistory:
         coverage.sources += [f"schedd {name}" for name in sorted(answered)]
         coverage.gaps += [*missing, *(failures[name] for name in sorted(failures))]
 
-    def _note_reach(self, schedd: str, reach: Reach) -> None:
-        jobs = [read(ad, JobAd) for ad in reach.ads]
-        oldest = jobs[0].source_and_time()[1] if jobs else 0
-        if not oldest:
-            return
-        stretch = Stretch(schedd, oldest)
-        self.coverage.add_stretch(schedd, reach.source, stretch)
-        for job in jobs:
-            # Only the oldest ad's time counts: a job that was left in the queue is recorded out of order.
-            stretch.add(oldest, job.cluster, None if reach.cap else job.proc)
-        if reach.cap and oldest > self.period.since:
-            kind = "epoch history" if reach.source == EPOCH else "history"
+    def _add_start(self, schedd: str, start: SourceStart) -> None:
+        interval = self.coverage.add_interval(schedd, start.source, schedd, start.time)
+        interval.add(start.time, *start.jobs[0])
+        interval.first_jobs.update((cluster, proc) for cluster, proc in start.jobs if cluster)
+        if start.cap and start.time > self.period.since:
+            kind = "epoch history" if start.source == EPOCH else "history"
             self.coverage.gaps.append(
-                f"the schedd {schedd} caps a query of its {kind} at {reach.cap:,} ads, which reach back to "
-                f"{show_time(oldest)}: raise {CAP_KNOB} there, or read its files with --history-file"
+                f"the schedd {schedd} caps a query of its {kind} at {start.cap:,} ads, which reach back to "
+                f"{show_time(start.time)}: raise {CAP_KNOB} there, or read its files with --history-file"
             )
 
 
 def _union(theirs: Sequence[str], ours: Sequence[str]) -> list[str]:
+    """The attribute names in either, each once whatever its case."""
     return list({name.lower(): name for name in (*theirs, *ours)}.values())

@@ -6,15 +6,16 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from condor_gpu_monitor.common.attributes.reading import Detail, Text, gpu_ids, text
+from condor_gpu_monitor.common.attributes.reading import Detail, Text, gpu_ids, text, within
+from condor_gpu_monitor.common.reasons import Code
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.groups import group_of
-from condor_gpu_monitor.pool.history.aside import SetAside
-from condor_gpu_monitor.pool.history.figures import LEFT_OVER, believed
+from condor_gpu_monitor.pool.history.figures import LEFT_OVER, checked_figures
 from condor_gpu_monitor.pool.history.job_ad import (
-    COMPLETED,
     EARLIER_MODEL_ATTRIBUTES,
     EPOCH,
+    HELD,
+    IDLE,
     QUEUED,
     REMOVED,
     JobAd,
@@ -32,22 +33,56 @@ from condor_gpu_monitor.pool.history.timing import (
 SCHEDULER, GRID, PARALLEL, LOCAL = 7, 9, 11, 12
 # In one slot, slices and shares included; and on all nodes of a parallel job.
 FEWEST_GPUS, MOST_GPUS, MOST_PARALLEL_GPUS = 0.001, 256, 4096
+_MAY_NOT_HAVE_RUN = IDLE, HELD, REMOVED
 _EXITED = Outcome.COMPLETED, Outcome.FAILED
 
 
+class SkipReason(Code):
+    """Why the ad of a job that may have held GPUs is not counted."""
+
+    ROUTED = "routed"
+    FORWARDED = "forwarded"
+    ACCESS_POINT = "access-point"
+    NO_GPU_COUNT = "no-gpu-count"
+    NO_TIME = "no-time"
+    STARTD = "startd"
+    DAMAGED = "damaged"
+
+    @property
+    def words(self) -> str:
+        return _SKIP_WORDS[self]
+
+    def sentence(self, count: int) -> str:
+        """The warning for `count` such ads."""
+        return f"{count} ad(s) are set aside ({self}): {self.words}"
+
+
+_SKIP_WORDS = {
+    SkipReason.ROUTED: "such an ad only mirrors a routed copy, which counts where its own history is read",
+    SkipReason.FORWARDED: "such an ad only mirrors a job that another schedd ran, which is counted",
+    SkipReason.ACCESS_POINT: "jobs of the local and scheduler universes hold no GPU",
+    SkipReason.NO_GPU_COUNT: "no number of GPUs in the ad is believable",
+    SkipReason.NO_TIME: "neither the wall time nor the dates are believable",
+    SkipReason.STARTD: "such an ad is from a startd's history, which calls an evicted run completed",
+    SkipReason.DAMAGED: "the record is truncated, or is no job ad",
+}
+
+
 class Record(Struct, frozen=True, gc=False, array_like=True):
+    """The latest run in one ad, with what is needed to fit it to the job's other runs."""
+
     run: JobRun
-    source: int
+    source: int  # QUEUED, EPOCH or FINISHED
     earlier: Number  # the seconds of all the job's runs before this one
     ongoing: bool
     reconnected: bool  # a restarted schedd gave the run a second shadow, which `number` counts
     suspension: Number  # the seconds of all its runs so far
-    books_suspension: bool  # its figures leave out suspended time
-    nodes: int
+    excludes_suspension: bool  # its figures leave out suspended time
+    nodes: int  # more than 1 only for a parallel job
     forwarded: bool  # to another schedd or batch system
     submitted_as: Text  # the GlobalJobId of the job that another schedd forwarded
     refused: bool  # the node refused the claim, so the run held no GPU
-    never_started: bool  # and so it was with all the job's runs before
+    never_started: bool  # no node has accepted any of the job's claims so far
     finished: bool  # as far as this ad knows, the job left the queue by ending
     # Of all the job's runs so far.
     committed: Number  # seconds
@@ -56,38 +91,47 @@ class Record(Struct, frozen=True, gc=False, array_like=True):
     earlier_models: tuple[Text, ...]  # of the runs before this one, newest first
 
     def with_run(self, **changes: Any) -> Record:
-        """With these changes to its run."""
+        """A copy whose run has these changes."""
         return structs.replace(self, run=self.run._replace(**changes))
+
+
+def _speaks_of_gpus(job: JobAd, ad: Ad) -> bool:
+    """Whether an ad with no usable number of GPUs has a sign that the job had some."""
+    counts = ad.get("gpusprovisioned", 0), ad.get("requestgpus", 0)
+    return counts != (0, 0) or bool(job.request_expression or within(job.average, MOST_GPUS))
 
 
 def read_record(
     job: JobAd, ad: Ad, selected: bool = True, extra: tuple[str, ...] = ()
-) -> Record | SetAside | None:
-    """`job` is `ad`, checked. None for an ad of a job that never held a GPU, or that isn't a job's."""
+) -> Record | SkipReason | None:
+    """The record in `ad`, of which `job` has the checked values; None if the job never held a GPU.
+
+    `selected` is the run's own field, and `extra` names the attributes for its `extra`.
+    """
     gpus = job.provisioned
     if gpus == 0 or job.epoch_type != "EPOCH":
         return None
     has_times = job.start or job.wall or job.first_start
-    if not has_times and not (job.wall is None and (job.last_host or job.status == COMPLETED)):
+    if not has_times and not (job.wall is None and (job.last_host or job.status not in _MAY_NOT_HAVE_RUN)):
         return None
     if gpus is None or not FEWEST_GPUS <= gpus <= MOST_GPUS:
         gpus = job.requested if FEWEST_GPUS <= job.requested <= MOST_GPUS else len(gpu_ids(job.assigned))
-        if not (gpus or job.provisioned or job.requested or job.request_expression):
+        if not (gpus or _speaks_of_gpus(job, ad)):
             return None
     source, written = job.source_and_time()
     if job.starter_status is not None:
-        return SetAside.STARTD
+        return SkipReason.STARTD
     # Only a shadow writes an epoch ad, so that job ran itself, before or after its routing.
     if job.routed_to and source != EPOCH:
-        return SetAside.ROUTED
+        return SkipReason.ROUTED
     if job.universe in (SCHEDULER, LOCAL):
-        return SetAside.ACCESS_POINT
+        return SkipReason.ACCESS_POINT
     nodes = max(int(job.nodes), 1) if job.universe == PARALLEL else 1
     if not 0 < gpus <= MOST_GPUS or gpus * nodes > MOST_PARALLEL_GPUS:
-        return SetAside.NO_GPU_COUNT
+        return SkipReason.NO_GPU_COUNT
     timing = timing_of(job, source, written)
     if not timing:
-        return SetAside.NO_TIME
+        return SkipReason.NO_TIME
     start, seconds, earlier, number, first_start, ongoing, reconnected, by_dates = timing
     if not (seconds or earlier):
         return None
@@ -96,7 +140,7 @@ def read_record(
     global_job_id = job.global_job_id or f"#{job_id}#{int(job.submitted) or ''}"
     startd = job.host or job.last_host
     startd = startd and startd.split("@", 1)[-1]
-    figures = believed(job, ad, gpus, timing)
+    figures = checked_figures(job, ad, gpus, timing)
     outcome, exit_code, exit_signal = outcome_of(job, source, timing)
     # An epoch ad is written before the shadow commits the run of a program that has ended.
     finished = outcome in _EXITED if source != QUEUED and job.status != REMOVED else False
@@ -136,7 +180,7 @@ def read_record(
         # The shadow adds a suspension to the sum only when the job resumes.
         suspension += max(start + seconds - job.suspended_since, 0)
     detail = job.detail
-    books = isinstance(detail, Detail) and detail.suspended is not None and figures.reason != LEFT_OVER
+    excludes = isinstance(detail, Detail) and detail.suspended is not None and figures.reason != LEFT_OVER
     forwarded = job.universe == GRID
     unstarted = job.job_starts == 0 and not ongoing and job.universe != GRID and never_started(job)
     return Record(
@@ -146,7 +190,7 @@ def read_record(
         ongoing,
         reconnected,
         suspension,
-        books,
+        excludes,
         nodes,
         forwarded,
         job.submitted_as,

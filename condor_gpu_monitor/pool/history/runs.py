@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import groupby
 
@@ -13,10 +13,9 @@ from condor_gpu_monitor.common.attributes.reading import named_gpu, read
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.common.sqlite import explained
 from condor_gpu_monitor.pool.ads.classads import Ad
-from condor_gpu_monitor.pool.history.aside import SetAside
 from condor_gpu_monitor.pool.history.figures import LEFT_OVER, NO_RECORD, less_suspension
 from condor_gpu_monitor.pool.history.job_ad import EPOCH, FINISHED, JobAd
-from condor_gpu_monitor.pool.history.records import Record, read_record
+from condor_gpu_monitor.pool.history.records import Record, SkipReason, read_record
 from condor_gpu_monitor.pool.history.run import JobRun, Outcome
 
 SCRATCH = "the temporary file for sorting (set TMPDIR to a folder with room)"
@@ -26,7 +25,7 @@ SHADOW_EXIT = 60
 
 
 class _HashSet:
-    """64-bit hashes in about 12 bytes each. In a `set`, a million take 100 MiB."""
+    """A set of 64-bit hashes in about 12 bytes each. In a `set`, a million take 100 MiB."""
 
     def __init__(self) -> None:
         self._buckets: defaultdict[int, bytearray] = defaultdict(bytearray)
@@ -35,16 +34,16 @@ class _HashSet:
         return value.to_bytes(8, "big", signed=True) in self._buckets[value & 0x7FFF]
 
     def add(self, value: int) -> bool:
-        """Whether it is new."""
+        """Adds the hash, and returns whether it was new."""
         bucket, entry = self._buckets[value & 0x7FFF], value.to_bytes(8, "big", signed=True)
-        if bucket.find(entry) >= 0:  # `in` first tries it as a number, which is slow.
+        if entry in bucket:
             return False
         bucket += entry
         return True
 
 
 def runs_from_ads(
-    ads: Iterable[Ad], skipped: Counter[SetAside] | None = None, extra: tuple[str, ...] = ()
+    ads: Iterable[Ad], skipped: Counter[SkipReason] | None = None, extra: tuple[str, ...] = ()
 ) -> Iterator[JobRun]:
     """Each run once, from all the known ads of one job or of many, in any order and with any repeats.
 
@@ -55,7 +54,7 @@ def runs_from_ads(
     def records() -> Iterator[Record]:
         for ad in ads:
             record = read_record(read(ad, JobAd), ad, True, extra)
-            if isinstance(record, SetAside):
+            if isinstance(record, SkipReason):
                 counts[record] += 1
             elif record:
                 yield record
@@ -63,12 +62,8 @@ def runs_from_ads(
     return each_run_once(records(), counts)
 
 
-def each_run_once(
-    records: Iterable[Record],
-    aside: Counter[SetAside],
-    unread_until: Callable[[str], float] = lambda schedd: 0,
-) -> Iterator[JobRun]:
-    """`unread_until` gives the time before which a schedd's epoch ads were passed over, once all are read."""
+def each_run_once(records: Iterable[Record], skipped: Counter[SkipReason]) -> Iterator[JobRun]:
+    """The runs in the records of any number of jobs. `skipped` gains the jobs that only mirror another."""
     # Most jobs run once, and their history ad says all. The others wait on disk for the rest of their ads.
     done, ran_elsewhere = _HashSet(), _HashSet()
     with explained(SCRATCH), closing(sqlite3.connect("")) as waiting:
@@ -95,12 +90,12 @@ def each_run_once(
                 continue
             found = [pickle.loads(row[1]) for row in group]
             if found[0].forwarded and job in ran_elsewhere:
-                aside[SetAside.FORWARDED] += 1
+                skipped[SkipReason.FORWARDED] += 1
             else:
-                yield from runs_of_job(found, unread_until(found[0].run.schedd))
+                yield from runs_of_job(found)
 
 
-def runs_of_job(records: Iterable[Record], unread_until: float = 0) -> Iterator[JobRun]:
+def runs_of_job(records: Iterable[Record]) -> Iterator[JobRun]:
     """One job's runs, oldest first. Those with no ad of their own come as one run, for NO_RECORD."""
     ranked = sorted(records, key=_quality)
     # A reconnected run has ads under the numbers of both its shadows.
@@ -110,7 +105,7 @@ def runs_of_job(records: Iterable[Record], unread_until: float = 0) -> Iterator[
     runs = []
     for previous, record, following in zip([None, *ordered], ordered, [*ordered[1:], None]):
         record = _ending_settled(record, previous, following)
-        for run in _with_those_before(record, previous, unread_until):
+        for run in _with_those_before(record, previous):
             runs += [_on_other_nodes(run, record.nodes - 1), run] if record.nodes > 1 else [run]
     is_first = True
     for run in runs:
@@ -158,17 +153,18 @@ def _outcome_by_counts(count: int, record: Record, previous: Record | None) -> O
     return Outcome.EVICTED
 
 
-def _with_those_before(record: Record, previous: Record | None, unread_until: float) -> Iterator[JobRun]:
+def _with_those_before(record: Record, previous: Record | None) -> Iterator[JobRun]:
+    """The runs since `previous` that have no ad, as one, and then the record's own."""
     run = record.run
     if previous and _repeats(run, previous.run):
         run = run.without_figures(LEFT_OVER)
-    missing = None if record.never_started else _missing_before(record, previous, unread_until)
+    missing = None if record.never_started else _missing_before(record, previous)
     if missing and run.figures_start is None and run.average is not None:
         # The stock monitor's average stands for all of RemoteWallClockTime.
         missing = missing._replace(average=run.average, measured=missing.seconds)
     # Which of them was suspended is unknown. This one goes first, so that none of it passes for idle.
     suspension = record.suspension - (previous.suspension if previous else 0)
-    if suspension > 0 and not record.books_suspension:
+    if suspension > 0 and not record.excludes_suspension:
         run = less_suspension(run, suspension)
     if missing:
         yield less_suspension(missing, suspension - run.suspended) if suspension > run.suspended else missing
@@ -177,25 +173,26 @@ def _with_those_before(record: Record, previous: Record | None, unread_until: fl
 
 
 def _on_other_nodes(run: JobRun, nodes: int) -> JobRun:
-    """A parallel job's ad has one node's GPUs and figures."""
+    """A parallel job's unmeasured run on its other `nodes`, since its ad tells of only one."""
     return _on_unknown_gpus(run, str(Reason.ONE_NODE))._replace(
         gpus=run.gpus * nodes, suspended=run.suspended, stands_for=0
     )
 
 
 def _on_unknown_gpus(run: JobRun, reason: str) -> JobRun:
-    """Their kind stays, for a bill to go by."""
+    """A copy of `run` with no figures, machine or GPU ids. The GPUs' model stays, so that it has a price."""
     run = run.without_figures(reason)
     devices = tuple(gpu._replace(id=None, uuid=None) for gpu in run.devices)
     return run._replace(devices=devices, machine=None, startd=None, by_dates=False)
 
 
 def _quality(record: Record) -> tuple[bool, int, float]:
+    """Ranks the records of one run. The highest is used."""
     return not record.ongoing, record.source, record.run.seconds
 
 
 def _timed_by_schedd(record: Record, following: Record | None) -> Record:
-    """The next run's ad has the schedd's time for this one, by which runs add up to RemoteWallClockTime."""
+    """`record` with the seconds that the next run's ad gives it, so that runs add up to the wall time."""
     run = record.run
     seconds = following.earlier - record.earlier if following else 0
     if seconds <= 0 or abs(seconds - run.seconds) > SHADOW_EXIT:
@@ -219,7 +216,8 @@ def _repeats(run: JobRun, previous: JobRun) -> bool:
     )
 
 
-def _missing_before(record: Record, previous: Record | None, unread_until: float) -> JobRun | None:
+def _missing_before(record: Record, previous: Record | None) -> JobRun | None:
+    """One run that stands for those between `previous` and `record`; None if there were none."""
     run = record.run
     count = run.number - 1 - record.reconnected - (previous.run.number if previous else 0)
     seconds = record.earlier - (previous.earlier + previous.run.seconds if previous else 0)
@@ -230,8 +228,6 @@ def _missing_before(record: Record, previous: Record | None, unread_until: float
     # Only a first run has a date of its own. Others are spread over the time in which they may have run.
     is_first = count == 1 and not previous and run.first_start
     end = start + seconds if is_first else max(run.start, start + seconds)
-    if start + seconds <= unread_until:
-        end = min(end, unread_until)
     missing = _on_unknown_gpus(run, NO_RECORD)
     models = set(filter(None, record.earlier_models[:count]))
     if len(models) == 1 and (kind := named_gpu(*models)).model:

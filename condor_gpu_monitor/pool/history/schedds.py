@@ -12,91 +12,149 @@ import htcondor2
 
 from condor_gpu_monitor.common.attributes.reading import number
 from condor_gpu_monitor.pool.ads.classads import Ad, from_classad
-from condor_gpu_monitor.pool.history.coverage import FIRST_CLUSTERS
+from condor_gpu_monitor.pool.history.coverage import FIRST_CLUSTERS, FIRST_PROCS
 from condor_gpu_monitor.pool.history.job_ad import EPOCH, FINISHED, QUEUED
 
-# Only a first sieve: a request may be an expression that has no value without a slot.
+# It selects some other jobs too, since a request may be an expression that has no value without a slot.
 HELD_A_GPU = (
     '((GpusProvisioned ?: RequestGpus) > 0 || AssignedGPUs != "" || (isUndefined(GpusProvisioned) '
     '&& !isInteger(RequestGpus) && regexp("TARGET|Total", unparse(RequestGpus), "i"))) '
-    "&& (JobCurrentStartDate > 0 || JobStartDate > 0 || RemoteWallClockTime > 0)"
+    "&& (JobCurrentStartDate > 0 || JobStartDate > 0 || RemoteWallClockTime > 0 || JobStatus == 4)"
 )
 RUNNING = "(JobStatus == 2 || JobStatus == 6 || JobStatus == 7)"
-FIRST_JOB = "(ClusterId == 1 && ProcId == 0)"
 CAP_KNOB = "HISTORY_HELPER_MAX_HISTORY"
-# Up to this cap, a census counts every ad. Above it, one in SAMPLE.
-COUNT_UP_TO = 200_000
-SAMPLE = 101
-BATCH = 1000
-# A job that was left in the queue is recorded late, with old dates, and may no longer show that it was left.
-# So a scan of the history ends only after this many older ads. Epoch ads are in order.
+# Up to this cap on a query, we count every ad to see if it was reached. Above it, we count one in SAMPLE.
+COUNT_UP_TO, SAMPLE = 200_000, 101
+BATCH_ADS = 1000
+# A scan backwards may end after this many ads that are older than the period. Epoch ads are in order, but a
+# job that was left in the queue is recorded late, with old dates.
 OLDER_ADS = {FINISHED: 2000, EPOCH: 10}
-NOT_LEFT_IN_QUEUE = 'member(unparse(LeaveJobInQueue), {"false", ""})'
 
+_FIRST_JOBS = f"(ClusterId <= {FIRST_CLUSTERS} && ProcId <= {FIRST_PROCS})"
 _TIME = {FINISHED: "EnteredCurrentStatus", EPOCH: "EpochWriteDate"}
-_IDENTITY = {source: ("ClusterId", "ProcId", clock) for source, clock in _TIME.items()}
-_CENSUS_ATTRIBUTES = ["ClusterId", "ProcId", *_TIME.values()]
+_ID_AND_TIME = ["ClusterId", "ProcId", *_TIME.values()]
 
 
-class Reach(NamedTuple):
-    """How far back one of a schedd's histories can be read."""
+class SourceStart(NamedTuple):
+    """How far back a schedd's queue, history or epoch history could be read."""
 
     source: int
-    # Its oldest ad within reach, then job 1.0's if it is there. For the queue, only the time.
-    ads: list[Ad]
-    cap: int | None = None  # set if the query stopped there
+    time: float
+    jobs: list[tuple[float | None, float]]  # the ids of its oldest ad, then of the schedd's first jobs in it
+    cap: int | None = None  # the limit on a query's ads, if the query stopped there
 
 
 def queue_ads(location: Ad, constraint: str, attributes: list[str]) -> Iterator[list[Ad]]:
-    yield from _batches(_schedd(location).query(constraint, attributes), attributes, time.time())
+    """Batches of the ads in the queue of the schedd whose own ad is `location`."""
+    # A schedd adds ServerTime to a query's ads only when it is asked to.
+    ads, now = _schedd(location).query(constraint, attributes), int(time.time())
+    for batch in _batches(ads, attributes):
+        yield [{"servertime": now, **ad} for ad in batch]
 
 
 def whole_ads(location: Ad, constraint: str) -> list[classad2.ClassAd]:
-    """Of jobs in the queue, as matchmaking sees them."""
+    """Jobs in the queue with all their attributes and expressions, as matchmaking sees them."""
     return list(_schedd(location).query(constraint))
 
 
 def job_ads(
-    location: Ad, constraint: str, attributes: list[str], since: float, census: bool
-) -> Iterator[list[Ad] | Reach]:
-    """Every ad that `constraint` selects, of a job that may have run after `since`."""
+    location: Ad, constraint: str, attributes: list[str], since: float, find_starts: bool
+) -> Iterator[list[Ad] | SourceStart]:
+    """Batches of the ads that `constraint` selects, of jobs that were queued or recorded after `since`.
+
+    With `find_starts`, it also finds how far back the histories reach, which may take further scans.
+    """
+    schedd, since = _schedd(location), int(max(since, 0))
+    history = _History(schedd.history, FINISHED, constraint)
+    epochs = _History(schedd.jobEpochHistory, EPOCH, constraint)
+    seen: set[str] = set()
+    first_starts = [since]
+
+    def noted(batches: Iterator[list[Ad]]) -> Iterator[list[Ad]]:
+        for batch in batches:
+            seen.update(str(ad.get("globaljobid")) for ad in batch)
+            restarted = (ad for ad in batch if ad.get("numshadowstarts", 1) != 1)
+            first_starts.extend(int(number(ad.get("jobstartdate")) or 0) for ad in restarted)
+            yield batch
+
     # The queue comes first: a job that leaves it meanwhile is then seen twice rather than never.
-    first_starts: list[float] = []
-    yield from _noting_restarts(queue_ads(location, constraint, attributes), first_starts)
-    yield Reach(QUEUED, [{"jobstatus": 2, "servertime": time.time()}])
-    schedd = _schedd(location)
-    for source, query in (FINISHED, schedd.history), (EPOCH, schedd.jobEpochHistory):
-        # A restarted job's older runs say what its newer ads' sums and figures are made of.
-        start = int(max(min([since, *first_starts] if source == EPOCH else [since]), 0))
+    yield from noted(queue_ads(location, constraint, attributes))
+    first_jobs = schedd.query(_FIRST_JOBS, _ID_AND_TIME) if find_starts else []
+    yield SourceStart(QUEUED, time.time(), [(None, 0), *map(_job_id, first_jobs)])
+
+    # Any number of old jobs may leave the queue at once, and hide newer ones behind them. So the scan of the
+    # history ends early only if it has found every job that the epoch history has in the period.
+    ran = (
+        epochs.scan(since, ["GlobalJobId"])
+        if epochs.stop_before(since) and history.stop_before(since)
+        else []
+    )
+    ads = history.scan(since, attributes)
+    if {ad.get("GlobalJobId") for ad in ran} - seen - {ad.get("GlobalJobId") for ad in ads}:
+        history.stop = None
+        ads = history.scan(since, attributes)
+    yield from noted(_batches(ads, attributes))
+
+    # A restarted job's older runs say what the sums in its newer ads are made of.
+    epochs.stop_before(min(first_starts))
+    yield from _batches(epochs.scan(min(first_starts), attributes), attributes)
+    for source in (history, epochs) if find_starts else ():
+        yield from source.start(_cap(location))
+
+
+class _History:
+    """A schedd's history or epoch history. A query scans it from its newest ad backwards."""
+
+    def __init__(self, method: Callable[..., list[Any]], source: int, constraint: str) -> None:
+        self._method, self._source, self._clock, self._constraint = method, source, _TIME[source], constraint
+        self.stop: classad2.ClassAd | None = None  # the ad at which scans end
+
+    def _query(self, constraint: str, attributes: list[str], **options: Any) -> list[Any]:
         try:
-            older = _last_to_read(source, query, start) if start else None
-            stop = older and classad2.ExprTree(
-                " && ".join(f"{name} =?= {older.get(name.lower(), 0)}" for name in _IDENTITY[source])
-            )
-            ads = query(f"({constraint}) && {_TIME[source]} >= {start}", attributes, since=stop)
+            return self._method(constraint, attributes, **options)
         except Exception as error:
-            if source == EPOCH and "undefined in remote configuration" in str(error):
-                return
+            if self._source == EPOCH and "undefined in remote configuration" in str(error):
+                return []
             raise
-        yield from _noting_restarts(_batches(ads, attributes, None), first_starts)
-        if older:
-            yield Reach(source, [older])
-        elif census:
-            yield _reach(source, query, _cap(location), schedd.query(FIRST_JOB, _CENSUS_ATTRIBUTES))
+
+    def stop_before(self, start: int) -> bool:
+        """Makes scans end at an ad from well before the time `start`, and returns whether there is one."""
+        enough = OLDER_ADS[self._source]
+        ads = self._query(f"{self._clock} < {start}", _ID_AND_TIME, match=enough) if start > 0 else []
+        self.stop = ads[-1] if len(ads) >= enough else None
+        return self.stop is not None
+
+    def scan(self, start: int, attributes: list[str]) -> list[Any]:
+        """The selected ads that were recorded from the time `start` on."""
+        last = None
+        if self.stop is not None:
+            terms = [
+                f"{it} =?= {number(self.stop.get(it)) or 0}" for it in ("ClusterId", "ProcId", self._clock)
+            ]
+            last = classad2.ExprTree(" && ".join(terms))
+        return self._query(f"({self._constraint}) && {self._clock} >= {start}", attributes, since=last)
+
+    def start(self, cap: int) -> Iterator[SourceStart]:
+        """The oldest ad that a scan reaches, if any. Jobs without GPUs count, since they fill the files."""
+        if self.stop is not None:
+            yield SourceStart(self._source, self.stop[self._clock], [(None, 0)])
+            return
+        if cap <= COUNT_UP_TO:
+            ads = self._query("true", _ID_AND_TIME)
+            is_capped = len(ads) >= cap
+        else:
+            ads = self._query(f"(ClusterId + ProcId) % {SAMPLE} == 0", _ID_AND_TIME)
+            is_capped = len(ads) * SAMPLE >= 0.95 * cap
+            older = f"{self._clock} <= {int(ads[-1].get(self._clock, 0))}" if ads else "true"
+            ads = self._query(f"{older} || {_FIRST_JOBS}", _ID_AND_TIME)
+        if ads and (oldest := number(ads[-1].get(self._clock))):
+            jobs = [(None, 0.0)] if is_capped else [_job_id(ad) for ad in reversed(ads)]
+            first_jobs = [job for job in jobs[1:] if (job[0] or 0) <= FIRST_CLUSTERS]
+            yield SourceStart(self._source, oldest, [jobs[0], *first_jobs], cap if is_capped else None)
 
 
-def _last_to_read(source: int, query: Callable[..., list[Any]], start: int) -> Ad | None:
-    """An ad that was surely recorded before `start`; None if the history doesn't reach that far."""
-    older = f"{_TIME[source]} < {start}" + (f" && {NOT_LEFT_IN_QUEUE}" if source == FINISHED else "")
-    ads = query(older, _CENSUS_ATTRIBUTES, match=OLDER_ADS[source])
-    return from_classad(ads[-1], _CENSUS_ATTRIBUTES) if len(ads) >= OLDER_ADS[source] else None
-
-
-def _noting_restarts(batches: Iterator[list[Ad]], first_starts: list[float]) -> Iterator[list[Ad]]:
-    for batch in batches:
-        restarted = (ad for ad in batch if ad.get("numshadowstarts", 1) != 1)
-        first_starts += [number(ad.get("jobstartdate")) or 0 for ad in restarted]
-        yield batch
+def _job_id(ad: classad2.ClassAd) -> tuple[float | None, float]:
+    return number(ad.get("ClusterId")), number(ad.get("ProcId")) or 0
 
 
 def _schedd(location: Ad) -> Any:
@@ -108,12 +166,11 @@ def _location(ad: Ad) -> Any:
     return classad2.ClassAd({"MyType": "Scheduler", **{name: ad.get(name.lower(), "") for name in names}})
 
 
-def _batches(ads: list[Any], attributes: list[str], now: float | None) -> Iterator[list[Ad]]:
-    # A schedd adds ServerTime to a query's ads only when it is asked to.
-    defaults = {"servertime": int(now)} if now else {}
+def _batches(ads: list[Any], attributes: list[str]) -> Iterator[list[Ad]]:
+    """Converts the ads, and empties the list on the way to free their memory."""
     while ads:
-        batch, ads[-BATCH:] = ads[-BATCH:], []
-        yield [{**defaults, **from_classad(ad, attributes)} for ad in batch]
+        batch, ads[-BATCH_ADS:] = ads[-BATCH_ADS:], []
+        yield [from_classad(ad, attributes) for ad in batch]
 
 
 def _cap(location: Ad) -> int:
@@ -124,25 +181,3 @@ def _cap(location: Ad) -> int:
         value = None
     version = re.search(r"\d+", str(location.get("condorversion")))
     return int(value or (2_000_000_000 if version and int(version[0]) >= 25 else 50_000))
-
-
-def _reach(
-    source: int, query: Callable[[str, list[str]], list[Any]], cap: int, first_in_queue: list[Any]
-) -> Reach:
-    """Jobs without GPUs count too: they fill the files, and the cap."""
-    clock = _TIME[source]
-    if cap <= COUNT_UP_TO:
-        ads = query("true", _CENSUS_ATTRIBUTES)
-        capped = len(ads) >= cap
-    else:
-        ads = query(f"(ClusterId + ProcId) % {SAMPLE} == 0", _CENSUS_ATTRIBUTES)
-        capped = len(ads) * SAMPLE >= 0.95 * cap
-        older = f"{clock} <= {int(ads[-1].get(clock, 0))}" if ads else "true"
-        ads = query(f"{older} || {FIRST_JOB}", _CENSUS_ATTRIBUTES)
-    early = [ad for ad in ads[:-1] if ad.get("ClusterId") == 1 and ad.get("ProcId") == 0]
-    # Job 1.0 can outlast a rotation, but hardly while the oldest ad is among a cluster's first.
-    if ads and ads[-1].get("ProcId", 0) <= FIRST_CLUSTERS:
-        early += first_in_queue
-    # Ads come newest first.
-    kept = [from_classad(ad, _CENSUS_ATTRIBUTES) for ad in (*ads[-1:], *early)]
-    return Reach(source, kept, cap if capped else None)

@@ -33,6 +33,8 @@ _INPUT_FAILED = 13
 
 
 class Timing(NamedTuple):
+    """When a job's latest run began, and how long it and the runs before it took."""
+
     start: float  # 0 if the ad has no dates
     seconds: float
     earlier: float  # the seconds of all the job's runs before this one
@@ -44,7 +46,7 @@ class Timing(NamedTuple):
 
 
 def timing_of(ad: JobAd, source: int, written: float) -> Timing | None:
-    """None if nothing in the ad gives a believable time."""
+    """The timing in an ad from `source`, recorded at `written`; None if it has no believable time."""
     starts = ad.shadow_starts or ad.job_starts or 1
     starts = int(starts) if 1 <= starts <= MOST_STARTS else 1
     start = ad.start or (ad.first_start if starts == 1 else 0)
@@ -87,8 +89,7 @@ def timing_of(ad: JobAd, source: int, written: float) -> Timing | None:
     if starts == 1 and not first:
         first = start
     seconds, earlier = seconds if seconds > 1e-3 else 0, earlier if earlier > 1e-3 else 0
-    # A named tuple's own constructor is a Python function, and this runs for each ad.
-    return tuple.__new__(Timing, (start, seconds, earlier, starts, first, ongoing, bool(whole), by_dates))
+    return Timing(start, seconds, earlier, starts, first, ongoing, bool(whole), by_dates)
 
 
 def _seconds_without_wall_time(ad: JobAd, start: float, written: float, most: float) -> float | None:
@@ -110,26 +111,26 @@ def _last_run_seconds(ad: JobAd, start: float, written: float, total: float) -> 
     return total if last is None else min(max(last, 0), total)
 
 
-def _reconnected_run(ad: JobAd, live: bool, written: float, booked: Timing) -> tuple[float, float] | None:
+def _reconnected_run(ad: JobAd, live: bool, written: float, recorded: Timing) -> tuple[float, float] | None:
     """The true `seconds` and `earlier` of a run that outlived its schedd, or None for any other.
 
-    The schedd books the time before its restart as if it were an earlier run, but keeps the run's start.
+    The schedd counts the time before its restart as if it were an earlier run, but keeps the run's start.
     """
-    start, seconds, earlier = booked.start, booked.seconds, booked.earlier
+    start, seconds, earlier = recorded.start, recorded.seconds, recorded.earlier
     last_shadow = written - max(ad.shadow_start, start) if live else seconds
     if ad.status == COMPLETED and ad.completed:
         end = ad.completed
-    elif booked.ongoing or (live and ad.reconnects):
+    elif recorded.ongoing or (live and ad.reconnects):
         end = written
     elif ad.reconnects:
         # A job that was held may have been removed or released long after its run.
         end = max(ad.vacated, written if ad.last_status in HOLDING_A_SLOT else 0)
     else:
         end = 0  # The new shadow never found the job, which may have stopped while the schedd was down.
-    if start == booked.first_start and earlier + (0 if live else seconds) <= written - start + WIND_DOWN:
+    if start == recorded.first_start and earlier + (0 if live else seconds) <= written - start + WIND_DOWN:
         return (end - start if end > start else min(earlier + last_shadow, written - start)), 0
     before_restart = end - start - last_shadow
-    if (ad.reconnects or booked.ongoing) and before_restart > WIND_DOWN:
+    if (ad.reconnects or recorded.ongoing) and before_restart > WIND_DOWN:
         return end - start, max(earlier - before_restart, 0)
     return None
 

@@ -32,6 +32,12 @@ NOW = T0 + 10 * HOUR  # noon in Berlin
         ("last week", T0 - (2 + 7 * 24) * HOUR),
         ("this year", 1_735_689_600 - HOUR),
         ("2025-06", T0 - 26 * HOUR),
+        ("Jun 2025", T0 - 26 * HOUR),
+        ("2025 june", T0 - 26 * HOUR),
+        ("6/2025", T0 - 26 * HOUR),
+        ("3 months ago", NOW - (92 * 24 - 1) * HOUR),  # noon on 2 March, in winter time
+        ("a month ago", NOW - 31 * 24 * HOUR),
+        ("1 year", NOW - 365 * 24 * HOUR),
         ("20250602", T0 - 2 * HOUR),
         ("2025-06-02t03:00z", T0 + 3 * HOUR),
         ("2025-06-02 03:00 UTC+2", T0 + HOUR),
@@ -62,7 +68,7 @@ def test_only_a_bare_duration_counts_ahead():
 @pytest.mark.parametrize(
     "text",
     [
-        *("", "5", "30", "2x", "1 month", "z", "1e99", "inf", "March 5", "2025-02-30", "25:00", "today 5"),
+        *("", "5", "30", "2x", "1.5 months", "2026-13", "Sep 26", "2026", "z", "1e99", "inf", "March 5", "2025-02-30", "25:00", "today 5"),
         *("2026-03-01 05:00 XYZ", "@" + "9" * 30, "1h" * 5000, "9" * 400 + "d"),
     ],
 )
@@ -74,6 +80,8 @@ def test_anything_else_is_refused(text):
 def test_a_date_that_reads_two_ways_is_refused():
     with pytest.raises(UserError, match="either number could be the month"):
         parse_time("06/02/2025", NOW)
+    with pytest.raises(UserError, match="the year could be first or last"):
+        parse_time("26-12-01", NOW)
 
 
 def test_durations_show_their_two_largest_units():

@@ -18,8 +18,6 @@ from hypothesis import strategies as st
 
 from condor_gpu_monitor.pool.ads.classads import AdParser, from_classad
 from condor_gpu_monitor.pool.history import files as history_files
-from condor_gpu_monitor.pool.history import pieces as history_pieces
-from condor_gpu_monitor.pool.history.lines import LineFinder
 from tests.pool.reports.ads import as_json, job, long, native, restarted, stock
 
 
@@ -63,6 +61,12 @@ FORMS = {
     "a condor_q heading": "\n-- Schedd: ap1 : <127.0.0.1:9618>\n" + long(ADS),
     "names in capitals": re.sub(r"(?m)^\w+", lambda name: name[0].upper(), native(ADS)),
     "no spaces": re.sub(r"(?m)^(\w+) = ", r"\1=", native(ADS)),
+    "one line without spaces": native(ADS).replace("Owner = ", "Owner="),
+    "one line indented": native(ADS).replace("\nOwner = ", "\n \tOwner\t=  "),
+    "json with values in quotes": json.dumps(
+        [{name: it if type(it) is dict else str(it) for name, it in ad.items()} for ad in ADS]
+    ),
+    "json with dates in milliseconds": re.sub(r'((?:Date|Status)": \d{10})', r"\g<1>000", json.dumps(ADS)),
     "an expression": re.sub(
         r"GpusProvisioned = (\d)", r"GpusProvisioned = \1 * RequestCpus / 2", native(ADS)
     ),
@@ -93,7 +97,7 @@ SAVINGS = {
     ],
 )
 def test_every_form_gives_the_same_result(command, monkeypatch, form, saving):
-    monkeypatch.setattr(history_files, "BLOCK", 997)
+    monkeypatch.setattr(history_files, "BLOCK_BYTES", 997)
     result = command.report("usage", SAVINGS[saving](FORMS[form]), "--json")
     assert result.by("Owner") == EXPECTED
     assert "warning" not in result.err
@@ -155,17 +159,50 @@ def test_files_of_one_ad_each(command):
         ("[\nOwner = 1;\n]", "is not a history file"),
         (bytes(range(256)) * 9, "is not a history file"),
         ("[tool]\nname = 1\n", "is not a history file"),
-        ('[{"Owner": "user1", "GPUHoursUsed": 1}]', "record 1 is not a job ad"),
-        ('[{"ClusterId": "1", "RequestGpus": "1"}]', "numbers in quotes"),
+        ('[{"Owner": "user1", "GPUHoursUsed": 1}]', "has no job ads"),
+        ('MyType = "Machine"\nGlobalJobId = "ap1#1.0#1"\nAssignedGPUs = "GPU-1"\n\n', "has no job ads"),
+        ('001 (002.000.000) Job executing\n\tAssignedGPUs = "GPU-1"\n\tGPUs = 1\n...\n', "has no job ads"),
         ("name = 1\n\n", "has no job ads"),
-        ('{"Owner": oops}\n{"Owner": "user1"}\n', "record 1 is not valid JSON"),
+        ('{"Owner": oops}\n{"Owner": "user1"}\n', "has no job ads"),
         ('Owner = "user1"\nArgs = "' + "x" * 17_000_000, "over 16 MiB"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
-def test_other_files_are_refused(command, content, cause):
-    result = command.report("usage", content)
-    assert (result.code, result.out) == (1, "") and cause in result.err
+def test_other_files_are_refused_even_beside_a_good_one(command, content, cause):
+    result = command("report", "usage", "--history-file", command.file(ADS), command.file(content, "other"))
+    assert (result.code, result.out) == (1, "") and cause in result.err and "other " in result.err
+
+
+@pytest.mark.parametrize("form", [long, as_json, as_xml])
+def test_a_record_that_is_no_job_s_is_counted(command, form):
+    result = command.report("usage", form([*ADS, {"MyType": "Machine", "Name": "slot1"}]), "--json")
+    assert result.by("Owner") == EXPECTED and "1 ad(s) are set aside (damaged)" in result.err
+
+
+def test_an_empty_file_is_named(command):
+    assert "none is empty" in command("report", "usage", "--history-file", command.file("", "none")).err
+
+
+def test_a_search_reply_with_fewer_hits_than_its_total_is_partial(command):
+    def report(total, **fields):
+        reply = {"hits": {"total": total, "hits": [{"_source": ad} for ad in ADS]}, **fields}
+        result = command.report("usage", json.dumps(reply, indent=2), "--json")
+        assert result.by("Owner") == EXPECTED
+        return result.err
+
+    assert "warning" not in report({"value": 6, "relation": "eq"})
+    assert "only 6 of at least 7" in report(7) and "PARTIAL" in report({"value": 6, "relation": "gte"})
+    assert "PARTIAL" in report(6, timed_out=True) and "PARTIAL" in report(6, _shards={"failed": 1})
+
+
+def test_a_constraint_that_names_what_no_ad_has_gets_a_warning(command):
+    def warnings(constraint):
+        return re.findall(
+            r"has the attribute (\w+)", command.report("usage", ADS, "-constraint", constraint).err
+        )
+
+    assert warnings("Owner == user1") == ["user1"]
+    assert warnings('MY.owner == "a b" || size(Args) > 1e3 && GPUsDetailUsage.Final is true') == []
 
 
 def test_a_missing_file_and_a_folder(command):
@@ -174,9 +211,9 @@ def test_a_missing_file_and_a_folder(command):
 
 
 @pytest.mark.parametrize("form", [native, long, as_json])
-def test_large_files_read_in_pieces_give_the_same(command, monkeypatch, form):
+def test_large_files_read_in_chunks_give_the_same(command, monkeypatch, form):
     ads = [*ADS, *(job(cluster, "user3", at=4 + cluster / 60) for cluster in range(5, 305))]
-    monkeypatch.setattr(history_pieces, "PIECE", 20_000)
+    monkeypatch.setattr(history_files, "CHUNK_BYTES", 20_000)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2})
     files = command.file(form(ads)), command.file(gzip.compress(native(ads[100:]).encode()), "copy.gz")
     result = command("report", "usage", "--json", "--history-file", *files)
@@ -218,22 +255,6 @@ VALUES = LITERALS | st.fixed_dictionaries({"Start": LITERALS, "Devices": st.list
 @given(
     st.dictionaries(st.sampled_from(["Owner", "owner2", "GPUsDetailUsage", "Unwanted"]), VALUES, min_size=1)
 )
-def test_the_quick_parser_agrees_with_classad2(fields):
+def test_the_parser_agrees_with_classad2(fields):
     ad, wanted = classad2.ClassAd(fields), ["Owner", "Owner2", "GPUsDetailUsage"]
-    parser, text = AdParser(wanted), f"\n{ad.printOld()}\n"
-    quick = parser.from_lines(*LineFinder(parser.wanted).find(text, [0, len(text)])[0])
-    assert parser.from_text(text) == from_classad(ad, wanted)
-    assert quick in (None, from_classad(ad, wanted))
-
-
-def test_the_quick_parser_takes_usual_ads_and_leaves_repeated_attributes():
-    wanted = ["detail", "owner", "reason"]
-    usual = 'OWNER = "zoé 1"\nOwners = 2\nReason = undefined\n'
-    usual += "Detail = [ A = undefined; B = { [ C = 1 ],[ C = 2 ] } ]\n"
-    text = f"\n{usual}" + "Owner = 1\nOwner = undefined\n" + "Owner = 1\nOwner = 2\n"
-    edges = [0, len(usual) + 1, text.rindex("Owner = 1"), len(text)]
-    assert [AdParser.from_lines(*lines) for lines in LineFinder(wanted).find(text, edges)] == [
-        {"owner": "zoé 1", "detail": {"A": None, "B": [{"C": 1}, {"C": 2}]}},
-        None,
-        None,
-    ]
+    assert AdParser(wanted).from_text(f"\n{ad.printOld()}\n") == from_classad(ad, wanted)

@@ -97,6 +97,11 @@ SET_ASIDE = {
     "access-point ": ten(2, JobUniverse=7),
     "no-gpu-count": ten(2, **BARE, RequestGPUs=10**9),
     "no-time": ten(2, **wall(9e10), **REMOVED, LastJobStatus=5),
+    "no-gpu-count ": ten(2, **BARE, RequestGPUs="two", GPUsAverageUsage=None),
+    "no-gpu-count  ": ten(2, **BARE, RequestGPUs=None),
+    "no-time  ": ten(2, **NO_WALL, JobStartDate=None, JobCurrentStartDate=None),
+    "no-time   ": {"ClusterId": 2, "Owner": "user1", "RequestGpus": 1},
+    "startd": ten(StarterExitStatus=0, **wall(4.0 * HOUR)),
     "no-time ": ten(2, **wall(9e10), JobStartDate=None, JobCurrentStartDate=None),
 }
 
@@ -237,6 +242,17 @@ STASHED = {
     ),
     "whole": (stashed(ten(), gpusdetailusage="\n [\n Seconds = 3.6E+04; \n Final = true\n ]"), WHOLE),
     "flattened": (stashed(ten(), **{"GPUsDetailUsage.Seconds": 18000.0}), (10, 2.5, 2.5, 5)),
+    "flattened to lower case and text": (
+        stashed(
+            ten(),
+            **{
+                "gpusdetailusage.devices": json.dumps([gpu(0.5)]),
+                "gpusdetailusage.final": "True",
+                "gpusdetailusage.seconds": "18000.0",
+            },
+        ),
+        (10, 2.5, 2.5, 5),
+    ),
     "an average as text": (stashed(ten(GPUsAverageUsage=None), gpusaverageusage="0.5"), WHOLE),
     "as Elasticsearch returns it": ({"_index": "jobs", "_source": stashed(ten())}, WHOLE),
 }
@@ -246,6 +262,16 @@ STASHED = {
 def test_adstash_s_documents(command, case):
     document, expected = STASHED[case]
     assert command.report("usage", json.dumps(document), "--json").by("Owner") == {"user1": expected}
+
+
+def test_a_flattened_document_keeps_its_model(command):
+    document = json.dumps(STASHED["flattened to lower case and text"][0])
+    assert list(command.report("usage", document, "--json", "--by", "model").by("Model")) == [A100]
+
+
+def test_ids_that_were_saved_as_reals(command):
+    document = json.dumps(ten(gpus=[0.0], ClusterId=1.0, ProcId=0.0))
+    assert " 1.0 " in command.report("idle", document).out
 
 
 def test_one_bad_line_of_json_costs_only_itself(command):
