@@ -13,7 +13,7 @@ PERIOD = "--since", "2026-03-21", "--until", "2026-03-31"
 
 @pytest.fixture(scope="module")
 def rotated():
-    """60 days in files of 10. user1 runs for an hour in every six. user2's jobs are long, or were restarted."""
+    """60 days in files of 10. user1 runs for an hour in every six. user2's jobs are long or restarted."""
     ads = [job(100 + hour, at=hour) for hour in range(0, 60 * 24, 6)]
     ads.append(job(2, "user2", at=29 * 24, hours=25 * 24))
     history, epochs = restarted(*(job(3, "user2", at=day * 24, hours=5) for day in (3, 4, 5, 25)))
