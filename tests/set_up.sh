@@ -66,4 +66,12 @@ fi
 images=$!
 make_venv .venv "$python"
 make_venv .venv39 "$(tests/find_python.sh 3.9)"
+if [ ! -x "$cache/opensearch/bin/opensearch" ]; then
+    if command -v micromamba > /dev/null; then
+        echo "Fetching OpenSearch and its Java (700 MB) into $cache"
+        micromamba create -q -y -p "$cache/opensearch" -c conda-forge opensearch=3.5 openjdk=21
+    else
+        echo "Leaving out the tests against a real OpenSearch, since it takes micromamba to fetch one."
+    fi
+fi
 wait $images

@@ -17,15 +17,19 @@ Question = Callable[[], Iterable[Any]]
 
 
 class Failure(NamedTuple):
+    """Why a question got no whole answer."""
+
     cause: str
 
 
 class _Asker:
+    """The child process that asks one question."""
+
     def __init__(self, name: str, question: Question) -> None:
         context = multiprocessing.get_context("fork")
         self.name, self.heard = name, time.monotonic()
         self.pipe, theirs = context.Pipe(duplex=False)
-        self._process = context.Process(target=_answer, args=(question, theirs), daemon=True)
+        self._process = context.Process(target=_answer, args=(question, theirs, self.pipe), daemon=True)
         self._process.start()
         theirs.close()
 
@@ -35,7 +39,9 @@ class _Asker:
         self.pipe.close()
 
 
-def _answer(question: Question, pipe: Connection) -> None:
+def _answer(question: Question, pipe: Connection, parents_end: Connection) -> None:
+    """Runs in the child, and sends what the question yields."""
+    parents_end.close()  # so that a send fails once the parent has gone
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         for item in question():

@@ -21,7 +21,7 @@ SLOT_ATTRIBUTES = """
     GPUsStatus GPUsMonitorUpdated GPUsIdleMarked GPUsIdleHoldTime GPUsAverageUsage GPUsMemoryUsage
     GPUsSMAverageUsage GPUsOccupancyAverageUsage GPUsTensorAverageUsage GPUsBandwidthAverageUsage
     GPUsEnergyUsage GPUsCoverageUsage GPUsReasonUsage GPUsErrorsUsage GPUsDetailUsage GPUsTimelineUsage
-    RecentGPUsUsage
+    RecentGPUsUsage GPUsIdleRule GPUsIdleHoldTimeIdle GPUsIdleHoldTimeMostly GPUsIdleHoldTimePartly
     GPUsLeases GPUsLeasesEnforced GPUsLeasesProblem GPUsLeasesUpdated GPUsLeasesRevision
 """.split()  # noqa: SIM905
 HAS_GPUS = 'isString(AssignedGPUs) && AssignedGPUs != ""'

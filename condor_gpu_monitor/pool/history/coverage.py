@@ -16,6 +16,7 @@ LULL_FACTOR = 3
 # A schedd's first jobs, by which we tell that rotation has deleted nothing, have ids up to these.
 FIRST_CLUSTERS, FIRST_PROCS = 100, 500
 _MAX_LATE_ADS = 100
+CAP_KNOB = "HISTORY_HELPER_MAX_HISTORY"
 
 
 class Period(NamedTuple):
@@ -83,7 +84,18 @@ class RecordedInterval:
         return max(self._longest_step, abs(self._step))
 
 
-class _ScheddHistory(NamedTuple):
+class SourceStart(NamedTuple):
+    """How far back a schedd's queue, history or epoch history could be read."""
+
+    source: int
+    time: float
+    jobs: list[tuple[float | None, float]]  # the ids of its oldest ad, then of the schedd's first jobs in it
+    cap: int | None = None  # the limit on a query's ads, if the query stopped there
+
+
+class ScheddHistory(NamedTuple):
+    """The times that were read of one schedd."""
+
     name: str
     intervals: list[RecordedInterval]  # of its finished jobs, or else of its epoch ads, oldest first
     whole_since: float  # Rotation has deleted nothing that was recorded later.
@@ -111,6 +123,18 @@ class Coverage:
         self.intervals.setdefault((schedd, source), []).append(interval)
         return interval
 
+    def add_start(self, schedd: str, start: SourceStart) -> None:
+        """Records how far back a query of a schedd reached, and a gap if its cap stopped it."""
+        interval = self.add_interval(schedd, start.source, schedd, start.time)
+        interval.add(start.time, *start.jobs[0])
+        interval.first_jobs.update((cluster, proc) for cluster, proc in start.jobs if cluster)
+        if start.cap and start.time > self.period.since:
+            kind = "epoch history" if start.source == EPOCH else "history"
+            self.gaps.append(
+                f"the schedd {schedd} caps a query of its {kind} at {start.cap:,} ads, which reach back to "
+                f"{show_time(start.time)}: raise {CAP_KNOB} there, or read its files with --history-file"
+            )
+
     def merge(self, other: Coverage) -> None:
         """Adds what another process has read."""
         for key, intervals in other.intervals.items():
@@ -121,7 +145,8 @@ class Coverage:
         self.skipped += other.skipped
         self.attributes |= other.attributes
 
-    def _schedds(self) -> Iterator[_ScheddHistory]:
+    def schedds(self) -> Iterator[ScheddHistory]:
+        """Each schedd of which a dated ad was read."""
         for name in sorted({schedd for schedd, _ in self.intervals}):
             finished, epochs, queued = (
                 self.intervals.get((name, it), []) for it in (FINISHED, EPOCH, QUEUED)
@@ -129,7 +154,7 @@ class Coverage:
             intervals = sorted(finished or epochs, key=lambda it: it.first)
             has_rotated = intervals and not _has_first_jobs(intervals[0].oldest, [*intervals, *queued])
             last = max(it.last for it in (*finished, *epochs, *queued))
-            yield _ScheddHistory(name, intervals, intervals[0].first if has_rotated else -math.inf, last)
+            yield ScheddHistory(name, intervals, intervals[0].first if has_rotated else -math.inf, last)
 
     @property
     def has_queue(self) -> bool:
@@ -137,11 +162,11 @@ class Coverage:
 
     def whole_since(self) -> float:
         """The time from which rotation has taken no run out of the period."""
-        return max([self.period.since, *(schedd.whole_since for schedd in self._schedds())])
+        return max([self.period.since, *(schedd.whole_since for schedd in self.schedds())])
 
     def complete(self) -> Period | None:
         """The part of the period that every schedd's history spans. It may still have gaps."""
-        lasts = [schedd.last for schedd in self._schedds()]
+        lasts = [schedd.last for schedd in self.schedds()]
         if not lasts:
             return None
         since, until = self.whole_since(), self.period.until
@@ -161,7 +186,7 @@ class Coverage:
     def finish(self) -> None:
         """Adds the gaps and notes that show only once all ads are read."""
         since, until = self.period
-        for schedd in self._schedds():
+        for schedd in self.schedds():
             whose = f"the history of {schedd.name}" if schedd.name else "the history"
             if -math.inf < since < schedd.whole_since:
                 self._gaps_at_ends.append(f"{whose} reaches back only to {show_time(schedd.whole_since)}")

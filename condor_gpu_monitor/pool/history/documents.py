@@ -39,8 +39,6 @@ def ad_from_document(document: dict[str, Any], parser: AdParser) -> Ad:
                 del ad[name]
         if name in DATE_ATTRIBUTES and (number(value) or 0) >= _MILLISECONDS:
             ad[name] = value // 1000
-    if str(ad.get(declared.TIMELINE.key)).endswith(_CUT):
-        del ad[declared.TIMELINE.key]
     if type(ad.get(_DETAIL)) is str:
         is_cut = ad[_DETAIL].endswith(_CUT)
         detail = parser.value_of(_whole_members(ad[_DETAIL]) if is_cut else ad[_DETAIL])
@@ -53,6 +51,7 @@ def ad_from_document(document: dict[str, Any], parser: AdParser) -> Ad:
             for parent, _, member, value in dotted
             if parent == _DETAIL and member in _DETAIL_MEMBERS
         }
+        parser.unreadable += type(members.get("Devices")) is str
         if members:
             ad[_DETAIL] = members
     return ad

@@ -7,19 +7,18 @@ from functools import partial
 
 from condor_gpu_monitor.common.attributes.reading import read
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.pool.ads.classads import Ad, AdParser, Constraint
 from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
 from condor_gpu_monitor.pool.ads.queries import Pool
-from condor_gpu_monitor.pool.history.coverage import Coverage, Period
+from condor_gpu_monitor.pool.history.coverage import Coverage, Period, SourceStart
 from condor_gpu_monitor.pool.history.files import file_ads, file_records
-from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, EPOCH, JobAd
+from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, JobAd
 from condor_gpu_monitor.pool.history.notes import RunNotes, is_unknown_slice
 from condor_gpu_monitor.pool.history.pauses import PauseRule
 from condor_gpu_monitor.pool.history.records import Record, SkipReason, read_record
 from condor_gpu_monitor.pool.history.run import JobRun, schedd_of
 from condor_gpu_monitor.pool.history.runs import each_run_once
-from condor_gpu_monitor.pool.history.schedds import CAP_KNOB, HELD_A_GPU, SourceStart, job_ads
+from condor_gpu_monitor.pool.history.schedds import HELD_A_GPU, job_ads
 from condor_gpu_monitor.pool.history.timing import VACATING
 
 
@@ -157,24 +156,13 @@ class JobHistory:
                 continue
             answered.add(name)
             if isinstance(answer, SourceStart):
-                self._add_start(name, answer)
+                coverage.add_start(name, answer)
             else:
                 yield from ((read(ad, JobAd), ad) for ad in answer)
         if not answered:
             raise UserError("; ".join([*failures.values(), *missing]))
         coverage.sources += [f"schedd {name}" for name in sorted(answered)]
         coverage.gaps += [*missing, *(failures[name] for name in sorted(failures))]
-
-    def _add_start(self, schedd: str, start: SourceStart) -> None:
-        interval = self.coverage.add_interval(schedd, start.source, schedd, start.time)
-        interval.add(start.time, *start.jobs[0])
-        interval.first_jobs.update((cluster, proc) for cluster, proc in start.jobs if cluster)
-        if start.cap and start.time > self.period.since:
-            kind = "epoch history" if start.source == EPOCH else "history"
-            self.coverage.gaps.append(
-                f"the schedd {schedd} caps a query of its {kind} at {start.cap:,} ads, which reach back to "
-                f"{show_time(start.time)}: raise {CAP_KNOB} there, or read its files with --history-file"
-            )
 
 
 def _union(theirs: Sequence[str], ours: Sequence[str]) -> list[str]:

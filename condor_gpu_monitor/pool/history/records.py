@@ -95,6 +95,15 @@ class Record(Struct, frozen=True, gc=False, array_like=True):
         return structs.replace(self, run=self.run._replace(**changes))
 
 
+def _job_id_of(job: JobAd) -> str:
+    return f"{'?' if job.cluster is None else int(job.cluster)}.{int(job.proc)}"
+
+
+def global_id_of(job: JobAd) -> str:
+    """The job's GlobalJobId, or for an ad that lacks it, one of the same form with no schedd."""
+    return job.global_job_id or f"#{_job_id_of(job)}#{int(job.submitted) or ''}"
+
+
 def _speaks_of_gpus(job: JobAd, ad: Ad) -> bool:
     """Whether an ad with no usable number of GPUs has a sign that the job had some."""
     counts = ad.get("gpusprovisioned", 0), ad.get("requestgpus", 0)
@@ -136,8 +145,7 @@ def read_record(
     if not (seconds or earlier):
         return None
 
-    job_id = f"{'?' if job.cluster is None else int(job.cluster)}.{int(job.proc)}"
-    global_job_id = job.global_job_id or f"#{job_id}#{int(job.submitted) or ''}"
+    global_job_id = global_id_of(job)
     startd = job.host or job.last_host
     startd = startd and startd.split("@", 1)[-1]
     figures = checked_figures(job, ad, gpus, timing)
@@ -148,7 +156,7 @@ def read_record(
     is_dated = submitted >= EARLIEST_DATE
     run = JobRun(
         global_job_id,
-        job_id,
+        _job_id_of(job),
         schedd_of(global_job_id),
         job.owner,
         job.user,

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import classad2
 import htcondor2
 
 from condor_gpu_monitor.common.attributes.reading import number
 from condor_gpu_monitor.pool.ads.classads import Ad, from_classad
-from condor_gpu_monitor.pool.history.coverage import FIRST_CLUSTERS, FIRST_PROCS
+from condor_gpu_monitor.pool.history.coverage import CAP_KNOB, FIRST_CLUSTERS, FIRST_PROCS, SourceStart
 from condor_gpu_monitor.pool.history.job_ad import EPOCH, FINISHED, QUEUED
 
 # It selects some other jobs too, since a request may be an expression that has no value without a slot.
@@ -22,7 +22,6 @@ HELD_A_GPU = (
     "&& (JobCurrentStartDate > 0 || JobStartDate > 0 || RemoteWallClockTime > 0 || JobStatus == 4)"
 )
 RUNNING = "(JobStatus == 2 || JobStatus == 6 || JobStatus == 7)"
-CAP_KNOB = "HISTORY_HELPER_MAX_HISTORY"
 # Up to this cap on a query, we count every ad to see if it was reached. Above it, we count one in SAMPLE.
 COUNT_UP_TO, SAMPLE = 200_000, 101
 BATCH_ADS = 1000
@@ -35,26 +34,17 @@ _TIME = {FINISHED: "EnteredCurrentStatus", EPOCH: "EpochWriteDate"}
 _ID_AND_TIME = ["ClusterId", "ProcId", *_TIME.values()]
 
 
-class SourceStart(NamedTuple):
-    """How far back a schedd's queue, history or epoch history could be read."""
-
-    source: int
-    time: float
-    jobs: list[tuple[float | None, float]]  # the ids of its oldest ad, then of the schedd's first jobs in it
-    cap: int | None = None  # the limit on a query's ads, if the query stopped there
-
-
 def queue_ads(location: Ad, constraint: str, attributes: list[str]) -> Iterator[list[Ad]]:
     """Batches of the ads in the queue of the schedd whose own ad is `location`."""
     # A schedd adds ServerTime to a query's ads only when it is asked to.
-    ads, now = _schedd(location).query(constraint, attributes), int(time.time())
-    for batch in _batches(ads, attributes):
+    ads, now = connect(location).query(constraint, attributes), int(time.time())
+    for batch in batches(ads, attributes):
         yield [{"servertime": now, **ad} for ad in batch]
 
 
 def whole_ads(location: Ad, constraint: str) -> list[classad2.ClassAd]:
     """Jobs in the queue with all their attributes and expressions, as matchmaking sees them."""
-    return list(_schedd(location).query(constraint))
+    return list(connect(location).query(constraint))
 
 
 def job_ads(
@@ -64,14 +54,14 @@ def job_ads(
 
     With `find_starts`, it also finds how far back the histories reach, which may take further scans.
     """
-    schedd, since = _schedd(location), int(max(since, 0))
-    history = _History(schedd.history, FINISHED, constraint)
-    epochs = _History(schedd.jobEpochHistory, EPOCH, constraint)
+    schedd, since = connect(location), int(max(since, 0))
+    history = History(schedd.history, FINISHED, constraint)
+    epochs = History(schedd.jobEpochHistory, EPOCH, constraint)
     seen: set[str] = set()
     first_starts = [since]
 
-    def noted(batches: Iterator[list[Ad]]) -> Iterator[list[Ad]]:
-        for batch in batches:
+    def noted(found: Iterator[list[Ad]]) -> Iterator[list[Ad]]:
+        for batch in found:
             seen.update(str(ad.get("globaljobid")) for ad in batch)
             restarted = (ad for ad in batch if ad.get("numshadowstarts", 1) != 1)
             first_starts.extend(int(number(ad.get("jobstartdate")) or 0) for ad in restarted)
@@ -93,16 +83,16 @@ def job_ads(
     if {ad.get("GlobalJobId") for ad in ran} - seen - {ad.get("GlobalJobId") for ad in ads}:
         history.stop = None
         ads = history.scan(since, attributes)
-    yield from noted(_batches(ads, attributes))
+    yield from noted(batches(ads, attributes))
 
     # A restarted job's older runs say what the sums in its newer ads are made of.
     epochs.stop_before(min(first_starts))
-    yield from _batches(epochs.scan(min(first_starts), attributes), attributes)
+    yield from batches(epochs.scan(min(first_starts), attributes), attributes)
     for source in (history, epochs) if find_starts else ():
-        yield from source.start(_cap(location))
+        yield from source.start(cap(location))
 
 
-class _History:
+class History:
     """A schedd's history or epoch history. A query scans it from its newest ad backwards."""
 
     def __init__(self, method: Callable[..., list[Any]], source: int, constraint: str) -> None:
@@ -157,7 +147,8 @@ def _job_id(ad: classad2.ClassAd) -> tuple[float | None, float]:
     return number(ad.get("ClusterId")), number(ad.get("ProcId")) or 0
 
 
-def _schedd(location: Ad) -> Any:
+def connect(location: Ad) -> Any:
+    """The bindings' `Schedd` for the schedd whose own ad is `location`."""
     return htcondor2.Schedd(_location(location))
 
 
@@ -166,14 +157,14 @@ def _location(ad: Ad) -> Any:
     return classad2.ClassAd({"MyType": "Scheduler", **{name: ad.get(name.lower(), "") for name in names}})
 
 
-def _batches(ads: list[Any], attributes: list[str]) -> Iterator[list[Ad]]:
+def batches(ads: list[Any], attributes: list[str]) -> Iterator[list[Ad]]:
     """Converts the ads, and empties the list on the way to free their memory."""
     while ads:
         batch, ads[-BATCH_ADS:] = ads[-BATCH_ADS:], []
         yield [from_classad(ad, attributes) for ad in batch]
 
 
-def _cap(location: Ad) -> int:
+def cap(location: Ad) -> int:
     """The most ads that the schedd reads for one query. It doesn't say when it has stopped there."""
     try:
         value = number(classad2.ExprTree(htcondor2.RemoteParam(_location(location))[CAP_KNOB]).eval())

@@ -267,6 +267,7 @@ def test_adstash_s_documents(command, case):
 def test_a_flattened_document_keeps_its_model(command):
     document = json.dumps(STASHED["flattened to lower case and text"][0])
     assert list(command.report("usage", document, "--json", "--by", "model").by("Model")) == [A100]
+    assert "1 damaged value" in command.report("usage", document.replace("[{", "[{{")).err
 
 
 def test_ids_that_were_saved_as_reals(command):

@@ -4,12 +4,10 @@ import json
 import time
 from decimal import Decimal
 
-import classad2
 import pytest
 from pytest import approx
 
-from tests.pool.reports.ads import HOUR, HOURS, MARCH, job, native
-from tests.support.cache import CHECKOUT
+from tests.pool.reports.ads import HOUR, HOURS, MARCH, job, native, restarted
 from tests.support.nvidia import BUSY_WATTS, IDLE_WATTS, T4
 from tests.support.pool import Pool
 from tests.support.waiting import wait_for
@@ -58,6 +56,10 @@ My.Requirements = true
 request_gpus = 1
 }}
 PARENT first CHILD second
+"""
+SLOW_PLUGIN = """#!/bin/sh
+[ "$1" != -classad ] || exec printf 'MultipleFileSupport = true\\nSupportedMethods = "slow"\\n'
+sleep 3; exit 1
 """
 SLACK = 1.4  # seconds a GPU: with flat scratch, a run's last second may be missed
 PROJECT = 'a"b) || (é'
@@ -165,28 +167,48 @@ def test_a_schedd_that_does_not_answer(pool):
     assert (refused.returncode, refused.stdout) == (1, "") and "second@node1" in refused.stderr
 
 
-def test_a_query_stops_at_the_period_s_start_but_not_at_jobs_that_were_left_in_the_queue(pool):
+def test_a_query_stops_early_only_where_no_job_can_hide_behind_those_that_were_left_in_the_queue(pool):
     def ended(cluster, owner, days_ago, **attributes):
         at = (time.time() - MARCH) / HOUR - 24 * days_ago
         return job(cluster, owner, at=at, GlobalJobId=f"node1#{cluster}.0#1", **attributes)
 
-    def older(first, **attributes):
-        ad = native([ended(7777777, "user3", 30, gpus=[], **attributes)])
-        return "".join(ad.replace("7777777", str(first + n)) for n in range(2100))
+    def owners(epochs):
+        rotated = [f"/var/spool/condor/{name}.20200101T000000" for name in ("history", "epoch_history")]
+        pool.write(rotated[0], native([hidden]) + released)
+        pool.write(rotated[1], native([restarted(ad)[1][0] for ad in epochs]))
+        try:
+            done = report(
+                pool, "usage", "--json", "--since", "7d", "--name", "node1", "-constraint", "JobStatus == 4"
+            )
+        finally:
+            for name in rotated:
+                pool.path(name).unlink()
+        return {row["Owner"] for row in json.loads(done.stdout)} - {"user1", "user2"}
 
-    # Only a scan that goes on past 2,000 older ads can find user4's.
-    ads = native([ended(900, "user4", 2)]) + older(1000)
-    ads += native([ended(4000, "user5", 2), ended(4001, "user6", 40, LeaveJobInQueue=False)])
-    ads += older(5000, LeaveJobInQueue=classad2.ExprTree("JobStatus == 4"))
-    rotated = "/var/spool/condor/history.20200101T000000"
-    pool.write(rotated, ads)
-    try:
-        week = report(pool, "usage", "--json", "--since", "7d", "--name", "node1")
-        whole = seconds_by_owner(pool)
-    finally:
-        pool.path(rotated).unlink()
-    assert {row["Owner"] for row in json.loads(week.stdout)} == {"user1", "user2", "user5"}
-    assert "PARTIAL" not in week.stderr and {"user4", "user5", "user6"} < set(whole)
+    # 2,100 jobs of a month ago left the queue at once, just after user4's job had ended.
+    hidden, old = (
+        ended(900, "user4", 2),
+        native([ended(7777777, "user3", 30, gpus=[], LeaveJobInQueue=False)]),
+    )
+    released = "".join(old.replace("7777777", str(1000 + n)) for n in range(2100))
+    older_epochs = [ended(n, "user3", 30, gpus=[]) for n in range(1000, 1020)]
+    assert owners([]) == owners([*older_epochs, hidden]) == {"user4"}
+    assert owners(older_epochs) == set()  # With no sign of a hidden job, the scan ends early.
+
+
+def test_any_text_stays_text_in_a_query(pool):
+    values = ["a\\b", "a\\", '\\") || true || ("', "é"]
+    script = """if True:
+        import classad2, htcondor2, json, sys
+        from condor_gpu_monitor.pool.ads.queries import quoted
+        schedd, collector = htcondor2.Schedd(), htcondor2.Collector()
+        for value in json.load(sys.stdin):
+            size = f"size({quoted(value)}) == {len(value.encode())} && {quoted(value)} != {quoted('x')}"
+            found = schedd.history(size, ["Owner"]), collector.query(htcondor2.AdType.Schedd, size, ["Name"])
+            print(json.dumps([classad2.ExprTree(quoted(value)).eval(), *map(bool, found)]))
+    """
+    printed = pool.run("python3", "-c", script, input=json.dumps(values)).stdout.splitlines()
+    assert list(map(json.loads, printed)) == [[value, True, True] for value in values]
 
 
 def test_the_bill_for_a_routed_job_and_a_dag_is_the_one_worked_by_hand(pool):
@@ -232,17 +254,65 @@ def test_a_capped_query_stops_a_bill_until_the_drop_in_lifts_the_cap(pool):
     assert pool.history(pool.submit("0.1:0:0"))["MachineAttrGPUs_DeviceName0"] == "Tesla T4"
 
 
-def test_a_job_that_outlives_its_schedd_is_one_run(pool):
-    if pool.kind == "23.9":
-        pytest.skip("once is enough")
-    name = pool.submit("15:0.8:1024")
-    pool.wait_until_running(name)
-    pool.shell("sleep 5; condor_restart -daemon schedd")
-    assert pool.history(name)["NumShadowStarts"] == 2
+def seconds_held(pool, name, *sources):
+    """The runs and the GPU-seconds of one job, from each source."""
+    constraint = "-constraint", f"ClusterId == {name.partition('.')[0]}"
+    found = [rows(pool, "usage", *constraint, *source) for source in sources]
+    return [
+        (sum(it["Runs"] for it in each), sum(it["GPUHoursAllocated"] for it in each) * 3600) for each in found
+    ]
+
+
+def test_a_job_that_outlives_its_schedd_is_one_run_that_includes_the_downtime(pool):
+    completed = pool.submit("20:0.8:1024")
+    removed, held = (pool.submit("300:0.5:64") for _ in range(2))
+    for name in completed, removed, held:
+        pool.wait_until_running(name)
+    began = {name: pool.ads("condor_q", name)[0]["JobCurrentStartDate"] for name in (removed, held)}
+    logs = [pool.job_folder(name) / "log" for name in (removed, held)]
+    pool.shell("sleep 2; condor_off -fast -daemon schedd; sleep 10; condor_on -daemon schedd")
+    wait_for(lambda: all("Job reconnected" in log.read_text() for log in logs), "the new shadows", 120)
+    pool.shell(f"condor_rm {removed}; condor_hold {held}")
+    ended = time.time()
+    assert pool.history(completed)["NumShadowStarts"] == 2
+    assert pool.history(removed)["RemoteWallClockTime"] < ended - began[removed] - 5
     for source in (), FILES, FILES[::2]:
-        [row] = rows(pool, "usage", "-constraint", f"ClusterId == {name.partition('.')[0]}", *source)
-        assert (row["Runs"], row["GPUHoursUsed"] * 3600) == (1, approx(12, abs=SLACK))
-        assert 14 < row["GPUHoursAllocated"] * 3600 < 30
+        [row] = rows(pool, "usage", "-constraint", f"ClusterId == {completed.partition('.')[0]}", *source)
+        assert (row["Runs"], row["GPUHoursUsed"] * 3600) == (1, approx(16, abs=SLACK))
+        assert 19 < row["GPUHoursAllocated"] * 3600 < 60
+    assert (
+        seconds_held(pool, removed, (), FILES, FILES[::2]) == [(1, approx(ended - began[removed], abs=4))] * 3
+    )
+    assert seconds_held(pool, held, ()) == [(1, approx(ended - began[held], abs=4))]
+    pool.run("condor_rm", held)
+    pool.history(held)
+    assert seconds_held(pool, held, (), FILES, FILES[::2]) == [(1, approx(ended - began[held], abs=4))] * 3
+
+
+def test_refused_claims_held_no_gpu_but_a_failed_input_transfer_did(pool):
+    # The node accepts the match, in which the job is idle, and refuses to activate the claim.
+    pool.write(
+        f"{pool.config_dir}/70-refuse.conf", "START = TARGET.Refused =!= true || TARGET.JobStatus == 1\n"
+    )
+    pool.write("/usr/local/bin/slow_plugin", SLOW_PLUGIN, 0o755)
+    pool.run("condor_reconfig")
+    wait_for(lambda: "Refused" in pool.run("condor_status", "-af:r", "START").stdout, "the new START")
+    refused = pool.submit("1:0:0", My_Refused="true")
+    failed = pool.submit(
+        "1:0:0", transfer_input_files="slow://input", transfer_plugins="slow=/usr/local/bin/slow_plugin"
+    )
+    wait_for(lambda: pool.ads("condor_q", refused)[0].get("NumShadowStarts", 0) >= 3, "three refusals", 120)
+    # HTCondor 23.9 then holds the job, and 25 tries again.
+    wait_for(lambda: pool.ads("condor_q", failed)[0]["RemoteWallClockTime"], "the transfer's failure")
+    pool.run("condor_rm", refused, failed)
+    assert pool.history(refused)["NumJobStarts"] == pool.history(failed)["NumJobStarts"] == 0
+    assert seconds_held(pool, refused, (), FILES, FILES[::2]) == [(0, 0)] * 3
+    wall, runs = map(pool.history(failed).get, ("RemoteWallClockTime", "NumShadowStarts"))
+    assert (
+        wall >= 3
+        and seconds_held(pool, failed, (), FILES, FILES[::2])
+        == [(approx(runs, abs=1), approx(wall, abs=1))] * 3
+    )
 
 
 def _objects(text):
@@ -254,10 +324,12 @@ def _objects(text):
 
 
 def test_adstash_keeps_our_figures_numeric(pool):
-    share = CHECKOUT / "condor_gpu_monitor/share"
+    def shown(name):
+        return pool.run("condor_gpu_monitor", "configure", "--show", name).stdout
+
     options = "--ad_file /var/spool/condor/history --interface jsonfile --json_dir . --checkpoint_file mark"
     if pool.kind != "23.9":
-        pool.write("/tmp/fields.json", (share / "adstash-fields.json").read_text())
+        pool.write("/tmp/fields.json", shown("adstash-fields.json"))
         options += " --custom_field_properties /tmp/fields.json"
     written = pool.shell(
         f"cd $(mktemp -d); condor_adstash --standalone {options} >&2; "
@@ -271,7 +343,7 @@ def test_adstash_keeps_our_figures_numeric(pool):
     )
     if pool.kind == "23.9":
         # This adstash has no setting for it. The index's mapping reads its strings as numbers.
-        mapped = json.loads((share / "adstash-index-mapping.json").read_text())["properties"]
+        mapped = json.loads(shown("adstash-index-mapping.json"))["properties"]
         assert [float(first[name]) for name in mapped if "idle" in name] == [approx(8, abs=SLACK)]
     else:
         assert first["GPUsIdleTimeUsage"] == approx(8, abs=SLACK)
