@@ -15,7 +15,7 @@ from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.allocation.database import Database, temporary_database
 from condor_gpu_monitor.pool.allocation.leases import Reservation, load_leases
 from condor_gpu_monitor.pool.allocation.runs import load_runs
-from condor_gpu_monitor.pool.allocation.warnings import WARNING_SUMS, warnings_of
+from condor_gpu_monitor.pool.allocation.warnings import run_warnings
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.history.reader import JobHistory
 from condor_gpu_monitor.pool.history.run import JobRun
@@ -163,22 +163,25 @@ def _next_midnight(moment: float) -> float:
 
 
 def _survey_runs(database: Database, leases: Sequence[Lease], coverage: Coverage) -> tuple[list[float], bool]:
-    """Reads the runs once for their names and for the coverage's warnings.
+    """Reads the runs for their names and for the coverage's warnings.
 
     Returns the first and last times at which they held a GPU in the period, and whether any was suspended.
     """
-    names = ", ".join(f"list(DISTINCT {column})" for column in _NAME_KEYS)
-    [(first_run, since, until, has_suspensions, undated, in_ads, submitters, *amounts)] = database.rows(
-        f"""SELECT min(started) FILTER (started > 0), min(since) FILTER (started > 0),
-            max(until) FILTER (started > 0), bool_or(run_suspended > 0),
+    [(first_run, since, until, has_suspensions, undated, in_ads, submitters)] = database.rows(
+        """SELECT min(started), min(since), max(until), bool_or(has_suspensions),
             (SELECT count(*) FROM runs WHERE started = 0 AND position = 0 AND getvariable('is_bounded')),
-            [{names}], list(DISTINCT submitter) FILTER (selected), {WARNING_SUMS}
-        FROM period_runs"""
+            [list(owner), list(acct_group), list(project), (SELECT list(machine) FROM machines)],
+            list(submitter)
+        FROM (
+            SELECT owner, acct_group, project, if(selected, submitter, NULL) AS submitter,
+                min(nullif(started, 0)) AS started, min(since) FILTER (started > 0) AS since,
+                max(until) FILTER (started > 0) AS until, bool_or(run_suspended > 0) AS has_suspensions
+            FROM period_runs GROUP BY ALL)"""
     )
     coverage.first_run = min(coverage.first_run, first_run or math.inf)
     if undated:
         coverage.gaps.append(f"{undated} run(s) have no dates, and are left out")
-    coverage.notes += [it for it in warnings_of(amounts) if it not in coverage.notes]
+    coverage.notes += [it for it in run_warnings(database) if it not in coverage.notes]
     _choose_spellings(database, in_ads, leases)
     coverage.notes += _joined_owners(filter(None, submitters or ()))
     return [since, until] if first_run else [], bool(has_suspensions)
@@ -191,7 +194,7 @@ def _choose_spellings(
     in_leases = [[getattr(it, name) for it in leases] for name in ("owner", "group", "project", "machine")]
     respelled = {}
     for (column, key), of_ads, of_leases in zip(_NAME_KEYS.items(), in_ads, in_leases):
-        names = [*sorted(set(filter(None, of_leases))), *sorted(filter(None, of_ads or ()))]
+        names = [*sorted(set(filter(None, of_leases))), *sorted(set(filter(None, of_ads or ())))]
         chosen = {key(name): name for name in names}
         respelled[column] = {name: chosen[key(name)] for name in names if chosen[key(name)] != name}
     database.set_variable(

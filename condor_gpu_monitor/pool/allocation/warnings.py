@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from condor_gpu_monitor.common.inputs.times import show_duration
@@ -37,21 +36,28 @@ _WARNINGS = {
         "share = 1 AND profile ISNULL AND starts_with(gpu_id, 'MIG-')"
     ),
 }
-# The aggregates, on `period_runs`, whose values `warnings_of` takes.
-WARNING_SUMS = ", ".join(
-    f"sum(({amount})::DOUBLE) FILTER (selected AND position = 0)" for amount in _WARNINGS.values()
-)
+# Most runs have none of these, and are passed over.
+_UNUSUAL = """reason NOTNULL OR after_update > 0 OR run_suspended > 0 OR by_dates OR stands_for = 0
+    OR starts_with(gpu_id, 'MIG-')"""
 
 
-def warnings_of(amounts: Sequence[float | None]) -> list[str]:
-    return [
-        sentence.format(runs=round(amount), time=show_duration(amount))
-        for sentence, amount in zip(_WARNINGS, amounts)
-        if amount and amount >= 1
-    ]
+def run_warnings(database: Database) -> list[str]:
+    """The warnings about all selected runs."""
+    return warnings_by(database, "true", "period_runs").get(True, [])
 
 
-def warnings_by(database: Database, key: str) -> dict[Any, list[str]]:
+def warnings_by(
+    database: Database, key: str, source: str = "respelled('period_runs')"
+) -> dict[Any, list[str]]:
     """The warnings for each value of `key`, which is SQL on the columns of `runs`."""
-    rows = database.rows(f"SELECT {key}, {WARNING_SUMS} FROM respelled('period_runs') GROUP BY 1")
-    return {value: warnings_of(amounts) for value, *amounts in rows}
+    sums = ", ".join(f"sum(({amount})::DOUBLE)" for amount in _WARNINGS.values())
+    return {
+        value: [
+            sentence.format(runs=round(amount), time=show_duration(amount))
+            for sentence, amount in zip(_WARNINGS, amounts)
+            if amount and amount >= 1
+        ]
+        for value, *amounts in database.rows(
+            f"SELECT {key}, {sums} FROM {source} WHERE selected AND position = 0 AND ({_UNUSUAL}) GROUP BY 1"
+        )
+    }

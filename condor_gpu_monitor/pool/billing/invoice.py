@@ -303,13 +303,16 @@ def add_appendices(issued: IssuedBill, bill: Bill, table: AllocationTable) -> No
     create_items(bill, table)
     found: defaultdict[Any, list[AppendixLine]] = defaultdict(list)
     items = table.database.stream(
-        """SELECT payer, count(*), min(job_id), min(schedd), min(lease), min(since), max(until), fsum(hours),
-            sum(cost)
-        FROM (
-            SELECT *, row_number() OVER (
-                PARTITION BY payer ORDER BY lease ISNULL, cost DESC, global_job_id, lease) AS rank
+        """WITH ranked AS MATERIALIZED (
+            SELECT * EXCLUDE (global_job_id), row_number() OVER (
+                PARTITION BY payer ORDER BY lease ISNULL, cost DESC, hash(global_job_id, lease)) AS rank
             FROM items)
-        GROUP BY payer, least(rank, ?) ORDER BY payer, count(*) > 1, min(lease), min(since), min(rank)""",
+        SELECT payer, 0 AS others, job_id, schedd, lease, since, until, hours, cost
+        FROM ranked WHERE rank < $1
+        UNION ALL
+        SELECT payer, count(*), NULL, NULL, NULL, min(since), max(until), fsum(hours), sum(cost)
+        FROM ranked WHERE rank >= $1 GROUP BY payer
+        ORDER BY payer, others, lease, since, job_id""",
         MOST_ITEMS,
     )
     for payer, own in groupby(items, itemgetter(0)):
@@ -317,7 +320,7 @@ def add_appendices(issued: IssuedBill, bill: Bill, table: AllocationTable) -> No
         for _, count, *ids, since, until, held, cost in own:
             # Rounding the running sum keeps many small amounts from drifting.
             amount, so_far = cents(so_far + cost) - cents(so_far), so_far + cost
-            name = item_name(*ids) if count == 1 else f"{count:,} more, which cost less each"
+            name = f"{count:,} more, none of which cost more" if count else item_name(*ids)
             times = (it and show_time(it) for it in (since, until))
             lines.append(AppendixLine(name, amount, held, *times))
     rows = issued.rows_by_payer()

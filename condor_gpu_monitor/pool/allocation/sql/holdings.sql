@@ -18,8 +18,8 @@ WHERE model IS NOT NULL AND device IN (SELECT device FROM period_runs WHERE mode
 GROUP BY device;
 
 -- A job that flocked ran on another pool's GPU, unless this pool's own jobs ran on that machine too.
-CREATE TABLE remote_machines AS
-SELECT machine FROM period_runs GROUP BY machine HAVING bool_and(remote_pool IS NOT NULL) OR machine IS NULL;
+CREATE TABLE machines AS
+SELECT machine, bool_and(remote_pool IS NOT NULL) OR machine IS NULL AS is_remote FROM period_runs GROUP BY machine;
 
 -- A holding is one run on one device. It has a `device` only if it is known to have been there at that time.
 CREATE VIEW holdings AS
@@ -33,7 +33,7 @@ FROM (
             if(started > 0 AND gpus = 1, r.device, NULL) AS device),
         (run::HUGEINT << 32) + position AS holding,
         remote_pool IS NOT NULL AND coalesce(machine, '') IN (
-            SELECT coalesce(machine, '') FROM remote_machines) AS flocked
+            SELECT coalesce(machine, '') FROM machines WHERE is_remote) AS flocked
     FROM period_runs r
     LEFT JOIN known_models k ON k.device = if(model IS NULL, r.device, NULL));
 

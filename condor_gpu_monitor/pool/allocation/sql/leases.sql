@@ -88,9 +88,10 @@ CREATE TABLE fills AS FROM fill_leases('on_leased_devices');
 -- `down` is what would be vacant too, but for outages. Other people's jobs have the rest.
 CREATE TABLE vacant_gpus AS
 WITH wanted AS (
-    SELECT f.* EXCLUDE (lease), r.lease, machine, model, profile, is_named, among,
-        unnest([false, true]) AS with_outages, unnest([busy, unusable]) AS occupied, gpus
-    FROM fills f JOIN reservations r USING (reservation)),
+    SELECT f.* EXCLUDE (lease), r.lease, machine, model, profile, is_named, among, gpus,
+        with_outages, if(with_outages, unusable, busy) AS occupied
+    FROM fills f JOIN reservations r USING (reservation),
+        (SELECT true UNION SELECT false FROM outages) cases(with_outages)),
 claimed AS (
     SELECT *, if(is_named, greatest(least(unfilled, gpus - occupied), 0), unfilled) AS due FROM wanted),
 granted AS (
@@ -103,7 +104,7 @@ granted AS (
     FROM claimed)
 SELECT reservation, lease, machine, since, until,
     max(vacant) FILTER (with_outages) AS gpus,
-    max(vacant) FILTER (NOT with_outages) - max(vacant) FILTER (with_outages) AS down,
+    coalesce(max(vacant) FILTER (NOT with_outages) - max(vacant) FILTER (with_outages), 0) AS down,
     bool_or(with_outages AND vacant > 0 AND NOT is_named AND among IS NULL AND busy > taken + 1e-3) AS may_be_crowded
 FROM granted GROUP BY reservation, lease, machine, since, until
 HAVING max(vacant) > 1e-3;
