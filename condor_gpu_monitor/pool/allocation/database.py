@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 MOST_THREADS = 2
-MEMORY_LIMIT = "256MiB"  # Beyond it, DuckDB spills to the temporary folder.
+MEBIBYTES = 256  # Beyond these, DuckDB spills to the temporary folder.
+MOST_MEBIBYTES = 768
 _FETCHED_ROWS = 10_000
 _NEEDED_OPTIMIZERS = {"cte_inlining", "deliminator", "filter_pushdown", "join_order", "unused_columns"}
 
@@ -29,6 +30,7 @@ class Database:
 
     def __init__(self, folder: str, cleanup: ExitStack) -> None:
         self.folder, self._cleanup = folder, cleanup
+        self._mebibytes = MEBIBYTES
 
     @cached_property
     def _connection(self) -> DuckDBPyConnection:
@@ -36,7 +38,7 @@ class Database:
 
         settings: dict[str, Any] = {
             "threads": min(len(os.sched_getaffinity(0)), MOST_THREADS),
-            "memory_limit": MEMORY_LIMIT,
+            "memory_limit": f"{self._mebibytes}MiB",
             "temp_directory": os.path.join(self.folder, "spill"),
             "preserve_insertion_order": False,
             "autoinstall_known_extensions": False,
@@ -55,8 +57,20 @@ class Database:
         self.execute(f"SET threads = 1; SET disabled_optimizers = '{','.join(names)}'")
 
     def execute(self, sql: str, *parameters: Any) -> None:
+        """Runs the statements. One that can't spill enough to stay within the memory limit gets more."""
+        import duckdb
+
         with _user_errors():
-            self._connection.execute(sql, parameters)
+            for statement in self._connection.extract_statements(sql):
+                while True:
+                    try:
+                        self._connection.execute(statement.query, parameters)
+                        break
+                    except duckdb.OutOfMemoryException:
+                        if self._mebibytes >= MOST_MEBIBYTES:
+                            raise
+                        self._mebibytes += MEBIBYTES
+                        self._connection.execute(f"SET memory_limit = '{self._mebibytes}MiB'")
 
     def execute_file(self, package: str | None, name: str) -> None:
         """Runs the statements of a package's .sql file."""
@@ -67,15 +81,15 @@ class Database:
 
     def stream(self, sql: str, *parameters: Any) -> Iterator[tuple[Any, ...]]:
         """Yields a query's rows without holding them all. Run no other statement until it ends."""
+        self.execute(sql, *parameters)
         with _user_errors():
-            self._connection.execute(sql, parameters)
             while rows := self._connection.fetchmany(_FETCHED_ROWS):
                 yield from rows
 
     def as_parquet(self, query: str) -> bytes:
         """The query's rows as the content of a Parquet file."""
         path = Path(self.folder, "rows")
-        self._connection.execute("SET preserve_insertion_order = true")
+        self.execute("SET preserve_insertion_order = true")
         self.execute(f"COPY ({query}) TO {quoted(str(path))} (FORMAT parquet, COMPRESSION zstd)")
         return path.read_bytes()
 

@@ -6,8 +6,10 @@ import pytest
 from pytest import approx
 
 from condor_gpu_monitor.common.attributes.reading import Gpu
+from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, any_gpus
 from condor_gpu_monitor.pool.ads.queries import Pool
+from condor_gpu_monitor.pool.allocation import database
 from condor_gpu_monitor.pool.allocation.leases import Outage
 from condor_gpu_monitor.pool.allocation.runs import load_runs
 from condor_gpu_monitor.pool.allocation.table import allocation_table
@@ -91,7 +93,7 @@ def test_a_lease_does_not_pay_for_gpus_that_are_down(command):
     ]
     history = JobHistory([command.file(ads)], Pool(None, [], 1), Period())
     stored = SimpleNamespace(period=Period(), coverage=history.coverage, outages=lambda: outages)
-    stored.create_runs = lambda database, attributes: load_runs(database, history.runs())
+    stored.create_runs = lambda target, attributes: load_runs(target, history.runs())
     with allocation_table(stored, leases) as table:
         found = table.database.rows(
             "SELECT lease, sum(held) / 3600, sum(reserved) / 3600, sum(down) / 3600 FROM allocations "
@@ -129,3 +131,13 @@ def test_by_job_has_ids_that_a_spreadsheet_keeps_apart(command, report):
     rates = ["--rates", command.file(FLAT, "rates.csv")] * (report == "cost")
     rows = command.report(report, ads, "--json", "--by", "job", *rates).by("JobId", "ClusterId", "ProcId")
     assert rows == {"7.1": (7, 1), "7.10": (7, 10)}
+
+
+def test_a_statement_that_cannot_spill_gets_more_memory_up_to_a_limit(monkeypatch):
+    monkeypatch.setattr(database, "MEBIBYTES", 4)
+    monkeypatch.setattr(database, "MOST_MEBIBYTES", 64)
+    listing = "SELECT len(list(range)) FROM range(?)"
+    with database.temporary_database() as temporary:
+        assert temporary.rows(listing, 500_000) == [(500_000,)]
+        with pytest.raises(UserError, match="out of memory"):
+            temporary.rows(listing, 50_000_000)

@@ -48,26 +48,30 @@ CREATE TABLE apportioned (
     holding HUGEINT, since DOUBLE, until DOUBLE, charged DOUBLE, lease BIGINT, fraction DOUBLE,
     is_first BOOLEAN, piece_suspended DOUBLE, measured DOUBLE, average DOUBLE);
 
--- A step's two digits in a timeline, as a number from 0 to 1. NULL if they are missing.
-CREATE MACRO timeline_digit(digits, place) AS nullif(instr(
-    'ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_', nullif(digits[place], '')), 0) - 1;
-CREATE MACRO timeline_value(digits, step) AS
-    (timeline_digit(digits, 2 * step + 1) * 64 + timeline_digit(digits, 2 * step + 2)) / 4000;
+-- Each pair of digits that a step can have in a timeline, with its value, which is valid from 0 to 1.
+CREATE VIEW timeline_values AS
+WITH digits AS (
+    SELECT unnest(range(64)) AS number,
+        unnest(string_split('ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_', '')) AS digit)
+SELECT high.digit || low.digit AS digits, (high.number * 64 + low.number) / 4000 AS value
+FROM digits high, digits low;
 
 -- A timeline's steps, beside each row of a relation that has the columns `timeline`, `started` and `ended`.
 -- docs/attributes.md describes the encoding. The node's clock may differ from the access point's, so the
 -- steps are moved to lie within the run. `step_average` is per GPU, and NULL where nothing was measured.
 CREATE MACRO timeline_steps(relation) AS TABLE
-SELECT * EXCLUDE (length, width, origin, averages, parts),
+SELECT s.* EXCLUDE (length, width, origin, averages, parts),
     origin + step * width AS step_since,
     least(origin + least((step + 1) * width, length), ended) AS step_until,
-    timeline_value(averages, step) AS step_average,
-    if(step_average IS NULL, 0, (step_until - step_since) * coalesce(timeline_value(parts, step), 1)) AS step_measured
+    a.value AS step_average,
+    if(step_average IS NULL, 0, (step_until - step_since) * coalesce(p.value, 1)) AS step_measured
 FROM (
     SELECT * EXCLUDE (fields), unnest(range(strlen(averages) // 2)) AS step
     FROM (
         SELECT * EXCLUDE (timeline), string_split(timeline, ',') AS fields,
             fields[2]::DOUBLE AS length, fields[3]::DOUBLE AS width, fields[4] AS averages, fields[5] AS parts,
             greatest(started, least(fields[1]::DOUBLE, ended - length)) AS origin
-        FROM query_table(relation) WHERE timeline != ''))
+        FROM query_table(relation) WHERE timeline != '')) s
+LEFT JOIN timeline_values a ON a.digits = substr(averages, 2 * step + 1, 2)
+LEFT JOIN timeline_values p ON p.digits = substr(parts, 2 * step + 1, 2)
 WHERE step_until > step_since;

@@ -87,8 +87,13 @@ def usage_table(table: AllocationTable, grouping: Grouping) -> Table:
     sums = ", ".join(f"fsum({seconds}) AS {name}" for name, seconds in _SUMS.items())
     query = f"SELECT {named}, {sums}, sum(runs) {selected}"
     if divided:
-        query = f"""SELECT COLUMNS('^key_'), {", ".join(f"fsum({name})" for name in _SUMS)}, sum(stands_for)
-            FROM (SELECT {named}, run, stands_for, {sums} {selected}) GROUP BY ALL"""
+        several = "run_gpus > 1 OR part_of_run < 1"
+        query = f"""SELECT COLUMNS('^key_'), {", ".join(f"fsum({name})" for name in _SUMS)}, sum(counted)
+            FROM (
+                SELECT {named}, if({several}, run, NULL) AS divided_run, {sums},
+                    if(bool_or({several}), max(stands_for), sum(stands_for)) AS counted
+                {selected})
+            GROUP BY ALL"""
     totals, rows = {}, []
     for row in table.database.stream(query):
         key, (*amounts, runs) = grouping.decoded(row), row[len(keys) :]
