@@ -168,3 +168,6 @@ def test_each_hour_of_a_shared_and_leased_pool_is_billed_once(command, monkeypat
     assert by_owner(parts, "CostTotal") == approx(owed, abs=0.04)
     assert sums(parts) == approx(sums(bill))
     assert sums(report("leases"), ["GPUHoursReservedIdle"]) == approx([vacant])
+    each_run = report("runs", *rates)
+    assert by_owner(each_run, "Cost") + by_owner(bill, "CostReservedIdle") == approx(owed, abs=0.02)
+    assert sums(report("usage", "--by", "lease,day,outcome"), HOURS) == approx(sums(each_run, HOURS))
