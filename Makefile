@@ -49,7 +49,7 @@ demo:
 
 bench:
 	@tests/set_up.sh demo $(PYTHON)
-	@failed=0; for part in monitor churn startd archiving store history leases pool; do $(VENV)/python -m tests.bench.$$part || failed=1; done; exit $$failed
+	@failed=0; for part in monitor churn startd archiving store history sweep leases pool; do $(VENV)/python -m tests.bench.$$part || failed=1; done; exit $$failed
 
 lint:
 	$(VENV)/ruff check .

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.leases_option(parser)
     options.rates_option(parser)
     options.grouping_options(parser, "owner")
+    options.payer_option(parser)
     options.form_options(parser)
     parser.add_argument(
         "--for",
@@ -94,6 +95,8 @@ def run(arguments: argparse.Namespace) -> int:
         cuts=rates.changes if rates else (),
         now=now,
     ) as allocations:
-        table = idle_over_period(allocations, grouping, rates, sources.options, rules, arguments.every_hour)
+        table = idle_over_period(
+            allocations, grouping, rates, sources.options, rules, arguments.every_hour, arguments.payer
+        )
     print_report(table, arguments.form, history.coverage.statement(), history.coverage)
     return 0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from condor_gpu_monitor.common.attributes.reading import Gpu, number
 from condor_gpu_monitor.common.model import IDLE_BELOW
 from condor_gpu_monitor.common.reasons import ReportReason, explain
-from condor_gpu_monitor.common.tables.columns import Row, mebibytes
+from condor_gpu_monitor.common.tables.columns import mebibytes
 from condor_gpu_monitor.leases.lease import LeasedGpu
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.live import NOT_STARTED, Activity, LiveSlot
@@ -48,16 +48,6 @@ class Idleness(NamedTuple):
     seconds: float | None = None
     lease: int | None = None
     schedd: str | None = None
-
-
-def id_fields(job_id: str | None, prefix: str = "") -> Row:
-    """`ClusterId` and `ProcId` of a job's id, which a spreadsheet would read as a decimal fraction."""
-    cluster, _, proc = (job_id or "").partition(".")
-    is_id = all(part.isascii() and part.isdigit() and len(part) < 20 for part in (cluster, proc))
-    return {
-        f"{prefix}ClusterId": int(cluster) if is_id else None,
-        f"{prefix}ProcId": int(proc) if is_id else None,
-    }
 
 
 def on_machine(machine: str, *command: str) -> str:

@@ -24,12 +24,12 @@ from condor_gpu_monitor.pool.ads.live import LiveSlot, blocking_contexts
 from condor_gpu_monitor.pool.billing.charges import cost_of
 from condor_gpu_monitor.pool.billing.rates import Rates, cents
 from condor_gpu_monitor.pool.history.coverage import Coverage
+from condor_gpu_monitor.pool.reports.grouping import id_fields
 from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
 from condor_gpu_monitor.pool.reports.idle.claim import (
     KINDS,
     Idleness,
     Viewpoint,
-    id_fields,
     judge_claim,
     on_machine,
 )

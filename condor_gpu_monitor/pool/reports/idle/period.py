@@ -20,7 +20,7 @@ from condor_gpu_monitor.pool.billing.charges import ENERGY, Pricing, costs
 from condor_gpu_monitor.pool.billing.cost import payer_among
 from condor_gpu_monitor.pool.billing.rates import Rates
 from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.reports.grouping import Grouping
+from condor_gpu_monitor.pool.reports.grouping import Grouping, id_fields
 from condor_gpu_monitor.pool.reports.idle.assessment import (
     ASSESSED_COLUMNS,
     DEFAULT_RULES,
@@ -29,7 +29,7 @@ from condor_gpu_monitor.pool.reports.idle.assessment import (
     IdleRules,
     assess,
 )
-from condor_gpu_monitor.pool.reports.idle.claim import KINDS, id_fields
+from condor_gpu_monitor.pool.reports.idle.claim import KINDS
 from condor_gpu_monitor.pool.reports.usage.report import HOURS_COLUMNS, usage_figures
 
 # The columns of `findings`. A device of a run has a row only if some of its time is to be listed.
@@ -53,10 +53,11 @@ def idle_over_period(
     source: Sequence[str],
     rules: IdleRules = DEFAULT_RULES,
     every_hour: bool = False,
+    payer: str | None = None,
 ) -> Table:
     """A row for each kind and key. `source` is the options with which `report job` finds these jobs.
 
-    With `rates`, the table must have been built with their `changes` as its cuts.
+    With `rates`, the table must have been built with their `changes` as its cuts. `payer` is the bill's.
     """
     database, notes = table.database, table.coverage.notes
     _load_findings(table, rules)
@@ -65,7 +66,9 @@ def idle_over_period(
     database.execute_file(__package__, "kinds.sql")
     keys, charges, rows = [*grouping.sql(table), "kind"], {}, []
     if rates:
-        pricing = Pricing(table, rates, Grouping([payer_among(grouping)], grouping.depth).sql(table)[0])
+        pricing = Pricing(
+            table, rates, Grouping([payer or payer_among(grouping)], grouping.depth).sql(table)[0]
+        )
         charges = pricing.charges(keys, "idle_allocations")
         notes += [
             f"there is no rate for {name}, so some rows have no cost" for name in sorted(pricing.unpriced)

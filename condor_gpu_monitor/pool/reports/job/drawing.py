@@ -15,7 +15,7 @@ _LABEL = 13
 
 
 def timeline_table(timeline: Timeline | None) -> Table:
-    """`Start` is in Unix seconds, `Average` is summed over the GPUs, and `Memory` is in MiB."""
+    """A row for each step, with `Start` in Unix time, `Average` summed over GPUs and `Memory` in MiB."""
     columns = [
         Column("Start", "START", "{:.2f}".format),
         Column("Seconds", "SECONDS", "{:.2f}".format),

@@ -90,7 +90,7 @@ def _state(row: Row, now: float) -> str | None:
 
 
 def alerts(poll: Poll) -> list[str]:
-    """What the jobs' owner should act on."""
+    """Sentences on the marks, GPU errors and holds that the jobs' owner should act on."""
     marked = [
         f"Job {row['JobId']} is marked idle"
         + (

@@ -15,13 +15,14 @@ from condor_gpu_monitor.common.attributes.reading import (
     text,
     within,
 )
-from condor_gpu_monitor.common.names import board_of, machine_key
+from condor_gpu_monitor.common.names import board_of, machine_key, same_machine
 from condor_gpu_monitor.common.reasons import MONITOR_REASONS, Code
 from condor_gpu_monitor.common.tables.columns import mebibytes
 from condor_gpu_monitor.leases.lease import MAX_GPUS, Lease
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.live import SICK_HEALTH, LiveGpu, LiveSlot, blocking_contexts
 from condor_gpu_monitor.pool.reports.leases.seats import seat_leases
+from condor_gpu_monitor.pool.reports.pool.failures import FailureSpot
 from condor_gpu_monitor.pool.reports.pool.monitors import MonitorState, monitor_of
 
 
@@ -72,6 +73,16 @@ def nodes_of(ads: Iterable[Ad], leases: Iterable[Lease], now: float) -> list[Nod
     return [
         _node(machine, list(startds[machine].values()), active[machine_key(machine)], now)
         for machine in sorted(startds)
+    ]
+
+
+def with_failures(nodes: Iterable[Node], spots: Sequence[FailureSpot]) -> list[Node]:
+    """The nodes, each with a problem for every spot on it at which jobs fail unusually often."""
+    return [
+        node._replace(
+            problems=node.problems + [it.sentence for it in spots if same_machine(it.machine, node.machine)]
+        )
+        for node in nodes
     ]
 
 
