@@ -1,4 +1,4 @@
-"""The courier: makes the two writes for which the monitor's user lacks the rights.
+"""The courier: does the few things for which the monitor's user lacks the rights.
 
 This is the only daemon of ours that runs as root. condor_master starts it, and it imports nothing of ours:
 
@@ -9,6 +9,8 @@ The answer is the pid and 0 or an errno.
 
 - With a starter's pid, it appends the other lines to the job's `.update.ad`, as the job's user. The word is
   the time on CLOCK_BOOTTIME until which the file may be created.
+- With a starter's pid and `ads`, it reads the job's `.machine.ad` and `.job.ad`, as the job's user. The
+  answer then has, after a null byte each, their lines that say which job has which GPUs.
 - With a startd's pid and `offline` or `offline+reconfig`, the other lines are that startd's GPUs in
   quarantine. It writes them to OFFLINE_FILE, which the startd's configuration includes.
 """
@@ -37,6 +39,12 @@ ATTRIBUTES = frozenset(
     b"GPUsTensorAverageUsage GPUsBandwidthAverageUsage GPUsEnergyUsage GPUsIdleTimeUsage GPUsCoverageUsage "
     b"GPUsReasonUsage GPUsErrorsUsage GPUsDetailUsage GPUsTimelineUsage".split()
 )
+# How the lines that an `ads` request gets begin, in lower case.
+_AD_LINES = tuple(
+    b"name gpus assignedgpus detectedgpus offlinegpus totalgpus backfillslot globaljobid clusterid procid "
+    b"user owner jobuniverse wantftoncheckpoint wantcheckpointsignal successcheckpointexitcode "
+    b"interactivejob".replace(b" ", b" ,").split(b",")
+) + (b"gpus_",)
 _SECONDS_PER_REQUEST = 1.0
 
 OFFLINE_FILE = "/run/condor_gpu_quarantine/offline.conf"
@@ -178,9 +186,34 @@ def _deliver(starter: int, create: bool, content: bytes, execute: str, monitor: 
         os.close(folder)
 
 
+def _read_ads(starter: int, execute: str) -> bytes:
+    folder = _open_scratch(starter, execute)
+    try:
+        owner = os.fstat(folder)
+        if owner.st_uid == 0 or owner.st_gid == 0:
+            raise _error(errno.EPERM)
+        _become(owner.st_uid, owner.st_gid)
+        return b"".join(b"\0" + _ad_lines(folder, name) for name in (".machine.ad", ".job.ad"))
+    finally:
+        _become(0, 0)
+        os.close(folder)
+
+
+def _ad_lines(folder: int, name: str) -> bytes:
+    with open(
+        os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder), "rb"
+    ) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
+            raise _error(errno.EPERM)
+        lines = file.read(LARGEST_FILE).replace(b"\0", b"").split(b"\n")[:-1]
+    wanted = (line + b"\n" for line in lines if len(line) < 4096 and line.lower().startswith(_AD_LINES))
+    return b"".join(wanted)[: LARGEST_REQUEST // 3]
+
+
 def _answer(request: bytes, execute: str, monitor: int) -> bytes:
     head, _, content = request.partition(b"\n")
-    pid, outcome = 0, 0
+    pid, outcome, ads = 0, 0, b""
     try:
         number, word = head.split()
         pid = int(number)
@@ -189,6 +222,8 @@ def _answer(request: bytes, execute: str, monitor: int) -> bytes:
         try:
             if word in (b"offline", b"offline+reconfig"):
                 set_offline(OFFLINE_FILE, pid, content.decode(), reconfig=word != b"offline")
+            elif word == b"ads":
+                ads = _read_ads(pid, execute)
             else:
                 create = time.clock_gettime(time.CLOCK_BOOTTIME) < float(word)
                 _deliver(pid, create, content, execute, monitor)
@@ -198,7 +233,7 @@ def _answer(request: bytes, execute: str, monitor: int) -> bytes:
         outcome = getattr(error, "errno", None) or errno.EINVAL
     # The timer may have cut into the change of ids.
     _become(0, 0)
-    return b"%d %d" % (pid, outcome)
+    return b"%d %d%s" % (pid, outcome, ads)
 
 
 def _time_out(*_: object) -> None:

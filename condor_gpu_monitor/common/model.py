@@ -237,6 +237,15 @@ class Throttled(NamedTuple):
     mhz: float | None  # the mean clock under the first two
 
 
+class IdlePeriod(NamedTuple):
+    """The time up to now in which a run's GPU has been idle on average."""
+
+    since: float
+    seconds: float = 0.0  # measured ones
+    busy_seconds: float = 0.0
+    recent_work: float = 0.0  # the latest busy seconds that idle time has not yet outweighed
+
+
 class DeviceUsage(NamedTuple):
     """A run's figures for one of its devices."""
 
@@ -273,6 +282,7 @@ class RunUsage(NamedTuple):
     reason: str | None
     devices: tuple[DeviceUsage, ...]
     suspended_seconds: float = 0.0  # not a part of `seconds`
+    mostly_idle: Sequence[IdlePeriod | None] = ()  # for each of `devices`
 
 
 class RunSteps(NamedTuple):

@@ -49,18 +49,7 @@ class UnfitEntry(TypedDict):
     remedy: str
 
 
-class _DeviceAdditions(TypedDict, total=False):
-    """What the first monitors to write this version left out."""
-
-    offline: bool  # HTCondor gives it to no new job
-    # Of running jobs that were not given this device. `job_id` is None for a job that has no GPU at all.
-    wrong_gpu_processes: list[StaleContext]
-    unfit: Optional[UnfitEntry]  # a slice has its board's
-    max_memory_temperature: Optional[float]
-    quirks: dict[str, float]  # how its driver misleads at present: see docs/health.md
-
-
-class DeviceEntry(_DeviceAdditions):
+class DeviceEntry(TypedDict):
     id: str
     model: str
     vendor: str
@@ -88,6 +77,12 @@ class DeviceEntry(_DeviceAdditions):
     jobs: list[JobEntry]
     stale_contexts: list[StaleContext]
     lists_all_processes: bool  # if not, there may be stale contexts that can't be seen
+    offline: bool  # HTCondor gives it to no new job
+    # Of running jobs that were not given this device. `job_id` is None for a job that has no GPU at all.
+    wrong_gpu_processes: list[StaleContext]
+    unfit: Optional[UnfitEntry]  # a slice has its board's
+    max_memory_temperature: Optional[float]
+    quirks: dict[str, float]  # how its driver misleads at present: see docs/health.md
 
 
 class SourceEntry(TypedDict):
@@ -112,15 +107,7 @@ class QuarantineEntry(TypedDict):
     since: int
 
 
-class _Additions(TypedDict, total=False):
-    """What the first monitors to write this version left out."""
-
-    internal_errors: InternalErrors
-    delivery: Optional[str]  # who writes jobs' files: "direct", "courier" or "startd"; None standalone
-    quarantine: list[QuarantineEntry]
-
-
-class Snapshot(_Additions):
+class Snapshot(TypedDict):
     version: int
     time: float
     interval: float  # seconds since the last snapshot
@@ -133,6 +120,9 @@ class Snapshot(_Additions):
     devices: list[DeviceEntry]
     runs: list[RunEntry]
     problems: dict[str, str]  # what the monitor itself can't do now, by subject
+    internal_errors: Optional[InternalErrors]
+    delivery: Optional[str]  # who writes jobs' files: "direct", "courier" or "startd"; None standalone
+    quarantine: list[QuarantineEntry]
 
 
 def is_current(time: Optional[float], now: float) -> bool:
@@ -153,10 +143,20 @@ def read_snapshot(state_dir: str) -> Snapshot:
         raise UserError(f"{path} is damaged: {error}") from None
     if not isinstance(snapshot, dict) or snapshot.get("version") != VERSION:
         raise UserError(f"{path} is not a snapshot of version {VERSION}")
+    _fill_in(snapshot)
     flaw = next(_flaws(snapshot, Snapshot, "it"), None)
     if flaw:
         raise UserError(f"{path} is damaged: {flaw}")
     return snapshot
+
+
+def _fill_in(snapshot: Any) -> None:
+    """Give a snapshot that an earlier release stored the fields that it lacks."""
+    snapshot.update({"internal_errors": None, "delivery": None, "quarantine": [], **snapshot})
+    for device in snapshot["devices"] if type(snapshot.get("devices")) is list else ():
+        if type(device) is dict:
+            unknown = dict.fromkeys(("unfit", "max_memory_temperature"))
+            device.update({"offline": False, "wrong_gpu_processes": [], "quirks": {}, **unknown, **device})
 
 
 def _flaws(value: Any, hint: Any, name: str) -> Iterator[str]:
@@ -172,7 +172,7 @@ def _flaws(value: Any, hint: Any, name: str) -> Iterator[str]:
             for field, field_hint in get_type_hints(hint).items():
                 if field in value:
                     yield from _flaws(value[field], field_hint, field)
-                elif field in hint.__required_keys__:
+                else:
                     yield f"{name} lacks {field}"
         elif kind in (list, dict):
             for member in value.values() if kind is dict else value:

@@ -7,7 +7,7 @@ import pytest
 
 from condor_gpu_monitor.common.attributes import adstash, declared, reading
 from condor_gpu_monitor.common.attributes.job import job_attributes
-from condor_gpu_monitor.common.model import JOB_COUNTERS, Device, DeviceUsage, RunUsage, Throttled
+from condor_gpu_monitor.common.model import JOB_COUNTERS, Device, DeviceUsage, IdlePeriod, RunUsage, Throttled
 from condor_gpu_monitor.common.reasons import Reason
 from tests.support.cache import CHECKOUT
 
@@ -38,7 +38,7 @@ def everything_written():
     used = DeviceUsage(
         "MIG-1", device, 1, 0.5, 10, counters, 9, "gpm", None, ("mps",), (13,), 1, 3, throttled
     )
-    usage = RunUsage(1, 2, True, 0.5, 10, 0.5, counters, 9, 1, 1, 2, "mps", (used,))
+    usage = RunUsage(1, 2, True, 0.5, 10, 0.5, counters, 9, 1, 1, 2, "mps", (used,), 0, [IdlePeriod(1)])
     return {**job_attributes(usage, False, 3, 0), declared.TIMELINE.name: "1,"}
 
 

@@ -158,3 +158,23 @@ class TestAsRoot:
             assert "writable by its group" in writable_by_others([file])
             os.chown(name, USER, 0)
             assert f"{name} belongs to user {USER}" in writable_by_others([file])
+
+
+@as_root
+@pytest.mark.node
+def test_it_reads_only_the_lines_that_name_the_job_and_its_gpus(rig):
+    def ads():
+        rig.link.send(b"%d ads\n" % pid)
+        return rig.link.recv(courier.LARGEST_REQUEST).split(b"\0")
+
+    pid, file = rig.starter()
+    file.with_name(".machine.ad").write_text(
+        'AssignedGPUs = "GPU-1"\nNameOfCat = 1\nName = "slot1"\nGPUs = 1'
+    )
+    file.with_name(".job.ad").write_text('Environment = "KEY=1"\nInteractiveJob = true\nUserLog = "a"\n')
+    assert ads() == [b"%d 0" % pid, b'AssignedGPUs = "GPU-1"\nName = "slot1"\n', b"InteractiveJob = true\n"]
+    file.with_name(".job.ad").chmod(0o600)
+    assert ads() == [b"%d %d" % (pid, errno.EACCES)]
+    file.with_name(".machine.ad").unlink()
+    file.with_name(".machine.ad").symlink_to(rig.program)
+    assert ads() == [b"%d %d" % (pid, errno.ELOOP)]

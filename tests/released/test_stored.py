@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from condor_gpu_monitor.cli.main import main
 from condor_gpu_monitor.common.reasons import explain
 from condor_gpu_monitor.common.settings import Settings, parse_settings
 from condor_gpu_monitor.node.exporters.position import Position
@@ -13,9 +14,10 @@ from condor_gpu_monitor.node.exporters.relay import Relay
 from condor_gpu_monitor.node.snapshot import read_snapshot
 from condor_gpu_monitor.node.store.bounds import Bounds
 from condor_gpu_monitor.node.store.writer import Writer
-from tests.node.store.snapshots import device, fill, snapshot
+from tests.node.store.snapshots import T0, device, fill, run, snapshot
 from tests.released import attributes, transcripts
 from tests.released.transcripts import NOW
+from tests.support.cache import CHECKOUT
 
 
 @pytest.fixture
@@ -98,7 +100,28 @@ def test_an_exporter_goes_on_from_its_position(folder):
 
 
 def test_the_snapshot_is_read_whole(folder):
-    assert read_snapshot(str(folder)).items() >= json.loads((folder / "snapshot.json").read_text()).items()
+    read, stored = read_snapshot(str(folder)), json.loads((folder / "snapshot.json").read_text())
+    devices = [(read["devices"][number], device) for number, device in enumerate(stored.pop("devices"))]
+    assert devices and all(ours.items() >= theirs.items() for ours, theirs in [(read, stored), *devices])
+
+
+def test_a_store_of_format_2_is_continued_whole(tmp_path, capsys):
+    def printed(*options):
+        assert (
+            main(["samples", "--state-dir", str(tmp_path), "--since", "2020-01-01", "--json", *options]) == 0
+        )
+        return json.loads(capsys.readouterr().out)
+
+    with closing(sqlite3.connect(tmp_path / "history.db")) as connection:
+        connection.executescript((CHECKOUT / "tests/node/store/format_2.sql").read_text())
+    _, before = cells(tmp_path / "history.db")
+    fill(tmp_path, [snapshot(T0 + 75, [device(0, {"utilization": 0.75})])], [run(T0 + 40, T0 + 70)])
+    version, after = cells(tmp_path / "history.db")
+    assert version == 2 and all(
+        after[name][: len(before[name])] == before[name] for name in ("samples", "minutes", "runs")
+    )
+    assert (len(before["samples"]), len(after["samples"])) == (14, 15)
+    assert [entry["attributes"] for entry in printed("--runs")] == [{"GPUsAverageUsage": 0.5}, {}]
 
 
 @pytest.mark.parametrize(

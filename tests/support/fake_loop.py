@@ -4,13 +4,13 @@
         part = Part(loop, loop.log)
         loop.advance(30)
 
-While the fixture lasts, `host.clock` is this clock, and a `Lane` has no thread: its work runs inside
+While the fixture lasts, `host.clock` is this clock, and a `WorkerThread` has no thread: its work runs inside
 `advance`, each task `loop.lane_seconds` after the one before. Watched descriptors are really polled.
 """
 
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.node.runtime.log import Log
-from condor_gpu_monitor.node.runtime.loop import Lane, Loop
+from condor_gpu_monitor.node.runtime.loop import Loop, WorkerThread
 
 _MOST_TURNS_AT_ONE_TIME = 10_000
 
@@ -48,8 +48,8 @@ class FakeLoop(Loop):
         self._lanes = {}  # when each one's next task is done
         super().__init__(self.log)
         self._pipe = [open(self._wake_read, "rb", 0), open(self._wake_write, "wb", 0)]  # noqa: SIM115
-        monkeypatch.setattr(Lane, "_start", lambda lane: lane._loop._lanes.setdefault(lane, None))
-        monkeypatch.setattr(Lane, "drain", lambda lane, seconds: lane._loop._drain(lane))
+        monkeypatch.setattr(WorkerThread, "_start", lambda lane: lane._loop._lanes.setdefault(lane, None))
+        monkeypatch.setattr(WorkerThread, "drain", lambda lane, seconds: lane._loop._drain(lane))
 
     @property
     def now(self):

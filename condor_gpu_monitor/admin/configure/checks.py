@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from condor_gpu_monitor.admin.configure.drop_ins import COURIER_DAEMON, PACKAGE, program
+from condor_gpu_monitor.common.idle_policy import EXEMPT_KNOB, RULES
 from condor_gpu_monitor.node.startd.config import CRON_JOB, read_config
 from condor_gpu_monitor.node.startd.tools import ToolError, run_tool
 
@@ -18,13 +19,12 @@ _LEASE_KNOBS = {
     "START": ("GPUsLeaseRefuses", "add `&& $(GPU_LEASES_ALLOW)` to it"),
     "CLAIM_WORKLIFE": ("GPUsLeaseClosesClaim", "set only CLAIM_WORKLIFE, in a file that is read before ours"),
 }
-_SECONDS = "GPU_MONITOR_IDLE_MARK_AFTER", "GPU_MONITOR_IDLE_HOLD_AFTER"
-_EXEMPT = "GPU_MONITOR_IDLE_EXEMPT"
+_SECONDS = [knob for rule in RULES for knob in (rule.mark_knob, rule.hold_knob)]
 
 
 def policy_complaints(knobs: Mapping[str, str]) -> Iterator[str]:
     """What is wrong with the idle policy's knobs, which the startd pastes into expressions unchecked."""
-    for name in filter(knobs.get, (*_SECONDS, _EXEMPT)):
+    for name in filter(knobs.get, (*_SECONDS, EXEMPT_KNOB)):
         import classad2
 
         try:

@@ -17,7 +17,11 @@ from condor_gpu_monitor.node.startd.config import read_config
 from condor_gpu_monitor.node.startd.tools import ToolError, ToolMissing, run_tool
 
 # The drop-ins that work without the monitor, and what is lost without each. They go only when named.
-INDEPENDENT = {"history": "the schedd deletes old history", "leases": "any job may take a leased GPU"}
+INDEPENDENT = {
+    "history": "the schedd deletes old history",
+    "leases": "any job may take a leased GPU",
+    "claim-fit": "a job may reuse a larger claim",
+}
 KEEP_STORE = "99-gpu-monitor-keep-store.conf"
 _KEEP_STORE_TEXT = """\
 # Left by condor_gpu_monitor configure. Delete this file, and condor_preen will delete the monitor's store.

@@ -11,9 +11,11 @@ from condor_gpu_monitor.admin.diagnose.finding import Finding, fail, note, ok
 from condor_gpu_monitor.common.host import proc, system
 from condor_gpu_monitor.common.model import OK
 from condor_gpu_monitor.node.snapshot import Snapshot, describe_internal_errors, is_current
+from condor_gpu_monitor.node.startd.slots import Slots
 
 SLOT_ATTRIBUTES = ("Name", "AssignedGPUs", "GPUsHealth", "GPUsMonitorUpdated")
 _SLOT_AD_AGE = 120
+_JOB_FOUND_WITHIN = 15
 _SPACE = "free disk space, or make GPU_MONITOR_STATE_DIR writable for the monitor's user"
 # A fresh probe finds the other causes of an unfit GPU.
 _SEEN_OVER_TIME = "xid", "slowdown"
@@ -24,6 +26,7 @@ _PROBLEMS = {
     "snapshot.json": ("cannot-write", _SPACE),
     "store": ("store", _SPACE),
     "stdout": ("startd-silent", "see StartLog: the startd is not reading"),
+    "startd access": ("startd-silent", "let user condor READ from the startd on this host"),
     "startd": ("startd-silent", "let user condor READ from the startd on this host"),
     "quarantine": (
         "quarantine-blocked",
@@ -99,6 +102,23 @@ def check_monitor(
         for context in device["stale_contexts"]:
             holder = f"process {context['pid']} of {context['owner']}"
             yield note("monitor", f"{holder} holds {label} outside any job")
+
+
+def check_jobs_are_seen(slots: Slots, snapshot: Snapshot) -> Iterator[Finding]:
+    """Each GPU job that has run for a while must be known to the monitor."""
+    jobs = [*snapshot["runs"], *(job for device in snapshot["devices"] for job in device["jobs"])]
+    seen = {job["global_job_id"] for job in jobs}
+    for slot in slots.slots:
+        is_settled = snapshot["time"] - (slot.job_start or snapshot["time"]) > _JOB_FOUND_WITHIN
+        if (
+            slot.job
+            and slot.job.global_job_id not in seen
+            and is_settled
+            and slot.job_pid
+            and proc.stat(slot.job_pid)
+        ):
+            message = f"job {slot.job.job_id} has GPUs in {slot.name}, but the monitor is not measuring it"
+            yield fail("monitor", "job-unseen", message, "read GPUMonitorLog, and run condor_reconfig")
 
 
 def check_slot_ads(ads: Sequence[dict[str, Any]]) -> Iterator[Finding]:

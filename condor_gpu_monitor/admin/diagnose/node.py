@@ -136,6 +136,8 @@ def _check_condor(
         yield from configuration.check_way_to_job_ad(*condor.knobs)
         running = snapshot if not isinstance(snapshot, str) and _is_fresh(snapshot) else None
         yield from check_delivery(config, running, TOOL_SECONDS)
+        if running and running["mode"] == "startd" and condor.slots:
+            yield from live.check_jobs_are_seen(condor.slots, running)
     if not condor.slots and condor.is_refused and _knows_slots(snapshot):
         yield note(
             "slots", "the startd answers the monitor but not you", "run this as root to check the slots"
@@ -152,7 +154,8 @@ def _check_condor(
 def _knows_slots(snapshot: Snapshot | str) -> bool:
     if isinstance(snapshot, str) or not _is_fresh(snapshot):
         return False
-    return "startd" not in snapshot["problems"] and any(d["condor_ids"] for d in snapshot["devices"])
+    is_answered = snapshot["problems"].keys().isdisjoint(("startd", "startd access"))
+    return is_answered and any(d["condor_ids"] for d in snapshot["devices"])
 
 
 def _read(folder: str) -> Snapshot | str:

@@ -128,9 +128,24 @@ MEMBERS = {
             "IdleSince",
             DATE,
             "",
-            "Since when every device has been measured under 5%; undefined if one is busy or unmeasured now",
+            "Since when every device has been measured under 5%; undefined if one is busy or unmeasured now. "
+            "It moves forward by any time in which the job's program doesn't run",
         ),
         Attribute("Backfill", BOOLEAN, "", "True in a backfill slot"),
+        Attribute("MostlyIdleSince", DATE, "", "Since when every device has been under 5% on average"),
+        Attribute("PartlyIdleSince", DATE, "", "Since when one of several devices has"),
+        Attribute(
+            "RecentlyBusy",
+            BOOLEAN,
+            "",
+            "True while such a device has worked [so lately](policy.md#the-rules) that no hold may follow",
+        ),
+        Attribute(
+            "IdleMeasured",
+            BOOLEAN,
+            "",
+            "True if the idle times are sure: the run has no reason, or only that of an earlier gap",
+        ),
         Attribute("Devices", ADS, "", "An ad for each assigned GPU"),
     ),
     "Devices": (
@@ -147,6 +162,7 @@ MEMBERS = {
         ),
         Attribute("Average", REAL, "", "This device's part of `GPUsAverageUsage`"),
         Attribute("SMAverage", REAL, "", "This device's part of `GPUsSMAverageUsage`"),
+        Attribute("MostlyIdleSince", DATE, "", "Since when this device has been under 5% on average"),
         Attribute("Memory", INTEGER, "MiB", "The run's peak on this device"),
         Attribute(
             "MemoryGap",

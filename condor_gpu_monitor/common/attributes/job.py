@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from itertools import zip_longest
 from typing import Any
 
 from condor_gpu_monitor.common.attributes import declared
 from condor_gpu_monitor.common.attributes.text import Expression, quoted
-from condor_gpu_monitor.common.model import Device, DeviceUsage, RunUsage, Throttled
+from condor_gpu_monitor.common.idle_policy import idle_time_is_measured
+from condor_gpu_monitor.common.model import Device, DeviceUsage, IdlePeriod, RunUsage, Throttled
 
 # What a GPU job shows until there are figures for this run, whatever an earlier run or its owner left.
 NOT_MEASURED: dict[str, Any] = {
@@ -46,9 +48,31 @@ def job_attributes(usage: RunUsage, backfill: bool, now: float, wall_offset: flo
             "Final": usage.final,
             "IdleSince": None if usage.idle_since is None else round(usage.idle_since + wall_offset, 2),
             "Backfill": backfill,
-            "Devices": [_device(device) for device in usage.devices],
+            **_idle_periods(usage, wall_offset),
+            "Devices": [
+                _device(*pair, wall_offset) for pair in zip_longest(usage.devices, usage.mostly_idle)
+            ],
         },
     }
+
+
+def _idle_periods(usage: RunUsage, wall_offset: float) -> dict[str, Any]:
+    """The members of GPUsDetailUsage for the idle policy. A run with no idle GPU has none."""
+    periods = sorted(filter(None, usage.mostly_idle))
+    if not periods and usage.idle_since is None:
+        return {}
+    are_all_idle = len(periods) == len(usage.devices)
+    reasons = [reason for device in usage.devices for reason in device.reasons]
+    return {
+        "MostlyIdleSince": _since(periods[-1], wall_offset) if are_all_idle else None,
+        "PartlyIdleSince": _since(periods[0], wall_offset) if periods and len(usage.devices) > 1 else None,
+        "RecentlyBusy": any(period.recent_work for period in (periods if are_all_idle else periods[:1])),
+        "IdleMeasured": idle_time_is_measured(usage.reason, reasons),
+    }
+
+
+def _since(period: IdlePeriod | None, wall_offset: float) -> float | None:
+    return round(period.since + wall_offset, 2) if period else None
 
 
 def _errors(usage: RunUsage) -> str | None:
@@ -57,7 +81,7 @@ def _errors(usage: RunUsage) -> str | None:
     return ", ".join([f"Xid {xid}" for xid in xids] + [f"ECC {ecc_errors}"] * bool(ecc_errors)) or None
 
 
-def _device(usage: DeviceUsage) -> dict[str, Any]:
+def _device(usage: DeviceUsage, mostly_idle: IdlePeriod | None, wall_offset: float) -> dict[str, Any]:
     device = usage.device
     return {
         "Id": usage.condor_id,
@@ -67,6 +91,7 @@ def _device(usage: DeviceUsage) -> dict[str, Any]:
         "Share": round(usage.share, 6),
         "Average": rounded(usage.average, 4),
         "SMAverage": rounded(usage.counters.get("sm_activity"), 4),
+        "MostlyIdleSince": _since(mostly_idle, wall_offset),
         "Memory": whole_mib(usage.memory),
         "MemoryGap": rounded(usage.memory_gap, 1),
         "MemoryTotal": whole_mib(device.memory_total) if device else None,

@@ -64,6 +64,7 @@ class Gpu(Struct, frozen=True, gc=False, omit_defaults=True, rename="pascal"):
     source: Text = None
     reason: Text = None
     throttled: _MaybeThrottled = None
+    mostly_idle_since: MaybeDate = None  # by the execute node's clock
 
     def _replace(self, **changes: Any) -> Gpu:
         return structs.replace(self, **changes)
@@ -83,6 +84,8 @@ class Detail(Struct, gc=False, rename="pascal"):
     final: Flag = None
     backfill: bool = False
     devices: tuple[Gpu, ...] = ()
+    mostly_idle_since: MaybeDate = None
+    partly_idle_since: MaybeDate = None
     cut: bool = False  # condor_adstash kept only its first members
 
     def is_left_over(self, start: float, restarted: bool) -> bool:

@@ -22,6 +22,7 @@ class RunAccount:
             holding.begin(claim.start)
         self.marks: list[str] = []  # reasons that hold for the whole run
         self.start_seen = True
+        self.is_checkpointing = False  # its process has exited, and its starter is known to start another
         self.unseen_seconds = 0.0  # for which it may have gone on after an end that no one saw
         # Busy seconds on GPUs that it was not given, and when it was last seen to compute there.
         self.stray_seconds = 0.0
@@ -37,6 +38,17 @@ class RunAccount:
         """Put a reason on the run's figures for good. They stay defined."""
         if reason not in self.marks:
             self.marks.append(reason)
+
+    def doubt_working_time(self) -> None:
+        """It is not known when its program ran and when it was halted, so its idle time starts again."""
+        self.mark(Reason.PARTIAL)
+        for holding in self.holdings:
+            holding.end_idle_time()
+
+    def skip_idle_time(self, seconds: float) -> None:
+        """Leave a time in which its program did not run out of its idle periods."""
+        for holding in self.holdings:
+            holding.skip_idle_time(seconds)
 
     def miss_start(self) -> None:
         """It began before any monitor watched. Its figures stay undefined, with the reason `start-unseen`."""
@@ -69,6 +81,8 @@ class RunAccount:
         """One of its processes computed on a GPU that it was not given."""
         self.stray_seconds += busy_seconds
         self.strayed_at = time
+        for holding in self.holdings:
+            holding.restart_idle_time(time)
 
     def doubt_peak(self) -> None:
         for holding in self.holdings:

@@ -63,9 +63,10 @@ def _busy(reading: Reading, part: Part, timeline: Timeline, holding: Holding) ->
     if seconds and part.fraction is None and (busy or never_split):
         return Busy([], part.reason or Reason.SHARED, seconds if part.reason else 0.0, dropped=True)
     if busy and part.fraction is not None and part.fraction < 1:
-        # The fraction is of the whole batch, of which the run may have seen only a part.
-        whole, _ = integral(clip(batch, [(after, batch[-1].end)], after))
-        inside = _scaled(inside, min(1.0, whole * part.fraction / busy))
+        # The fraction is of the whole batch, which may reach back to before the run or a restart.
+        whole, _ = integral(batch)
+        in_run, _ = integral(clip(batch, timeline.working(), 0.0))
+        inside = _scaled(inside, min(1.0, whole * part.fraction / in_run))
     # NVML's long spans are runs of equal samples. A counter's long span hides when the work was done.
     doubt = 0.0 if reading.source == "nvml" else sum([_smear(s, timeline) for s in batch if s.end > after])
     return Busy(inside, reason, doubt=doubt)

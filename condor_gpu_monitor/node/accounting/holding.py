@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from condor_gpu_monitor.common.model import IDLE_BELOW, OK, Device, Reading, Span
+from condor_gpu_monitor.common.idle_policy import LONGEST_GAP_SECONDS, extend_idle_period, is_idle
+from condor_gpu_monitor.common.model import OK, Device, IdlePeriod, Reading, Span
 from condor_gpu_monitor.node.accounting.course import Course
-from condor_gpu_monitor.node.accounting.limits import IDLE_GAP_SECONDS
+from condor_gpu_monitor.node.accounting.limits import STALL_SECONDS
 from condor_gpu_monitor.node.accounting.memory import MemoryLook, Peak
 from condor_gpu_monitor.node.accounting.ownership import Part
 from condor_gpu_monitor.node.accounting.throttling import Throttling
@@ -52,7 +53,9 @@ class Holding:
         self.baseline: float | None = None  # memory that the device shows for no process
         self.had_company = False  # the last list of processes had others' in it
         self.last_part: tuple[float, Part] | None = None  # of the last busy batch, with its time
-        self.idle_since: float | None = None  # moved on by each suspension since
+        # Both start later by the time since in which the job's program didn't run or wasn't measured.
+        self.idle_since: float | None = None
+        self.mostly_idle: IdlePeriod | None = None
         self.last_reading = 0.0
         self.as_expected_at = 0.0  # the driver has been read up to here, but not yet charged
         self.source = ""
@@ -122,7 +125,7 @@ class Holding:
     def add(self, reading: Reading, charge: Charge, timeline: Timeline) -> None:
         self.source = reading.source or self.source
         self.had_company = charge.has_company
-        self._add_busy(reading, charge.busy, charge.part)
+        self._add_busy(reading, charge.busy, charge.part, timeline)
         for metric, spans in charge.spans.items():
             self.totals.setdefault(metric, Total()).add(spans, reading.spans[metric][-1].end)
         self.gap_causes.update(charge.causes)
@@ -145,18 +148,30 @@ class Holding:
             self.course.end_level(time)
         if self.idle_since is not None and self.idle_since >= time:
             self.idle_since = None
+        if self.mostly_idle and self.mostly_idle.since >= time:
+            self.mostly_idle = None
 
     def skip_idle_time(self, seconds: float) -> None:
+        """Leave this many seconds out of the present idle periods."""
         if self.idle_since is not None:
             self.idle_since += seconds
+        if self.mostly_idle:
+            self.mostly_idle = self.mostly_idle._replace(since=self.mostly_idle.since + seconds)
 
-    def _add_busy(self, reading: Reading, busy: Busy, part: Part) -> None:
+    def restart_idle_time(self, time: float) -> None:
+        """The job was seen to work at `time`, though not on this device."""
+        self.idle_since, self.mostly_idle = self.idle_since and time, None
+
+    def end_idle_time(self) -> None:
+        self.idle_since = self.mostly_idle = None
+
+    def _add_busy(self, reading: Reading, busy: Busy, part: Part, timeline: Timeline) -> None:
         self.unsplit_seconds += busy.unsplit_seconds
         self.busy_doubt += busy.doubt
         if busy.reason and (busy.dropped or not reading.spans.get("utilization")):
             self.gap_causes["utilization"] = busy.reason
         if busy.dropped:
-            self.idle_since = None
+            self.end_idle_time()
         if not (batch := reading.spans.get("utilization")):
             return
         if not part.unsampled and any(span.value for span in batch):
@@ -172,10 +187,19 @@ class Holding:
         self.course.add_batch(busy.spans, amount, seconds)
         if busy.reason:
             self.doubts[busy.reason] = self.doubts.get(busy.reason, 0.0) + seconds
-        if amount >= IDLE_BELOW * seconds:
+        unmeasured = timeline.worked_between(after, busy.spans[-1].end) - seconds
+        if batch[0].start - after > LONGEST_GAP_SECONDS or unmeasured > LONGEST_GAP_SECONDS:
+            self.end_idle_time()
+        elif unmeasured > STALL_SECONDS:
+            self.skip_idle_time(unmeasured)
+        self._add_idle_time(busy.spans[0].start, seconds, amount)
+
+    def _add_idle_time(self, start: float, seconds: float, busy_seconds: float) -> None:
+        self.mostly_idle = extend_idle_period(self.mostly_idle, start, seconds, busy_seconds)
+        if not is_idle(busy_seconds, seconds):
             self.idle_since = None
-        elif self.idle_since is None or batch[0].start - after > IDLE_GAP_SECONDS:
-            self.idle_since = busy.spans[0].start
+        elif self.idle_since is None:
+            self.idle_since = start
 
     def _add_memory(self, look: MemoryLook, time: float, timeline: Timeline) -> None:
         self.baseline = look.baseline

@@ -41,7 +41,11 @@ class Ledger:
 
     def resume(self, run: RunAccount, time: float) -> None:
         """The run's process started again at `time`, which may be a few readings ago."""
-        self._charge_afresh(run, run.timeline.resume(time), with_power=True)
+        worked_until = max((end for _, end in run.timeline.working()), default=time)
+        time = run.timeline.resume(time)
+        run.is_checkpointing = False
+        run.skip_idle_time(max(0.0, time - worked_until))
+        self._charge_afresh(run, time, with_power=True)
 
     def suspend(self, run: RunAccount, time: float) -> None:
         """The run's processes were stopped at `time`, which may be a few polls ago. A repeat is ignored."""
@@ -52,8 +56,7 @@ class Ledger:
         """They went on at `time`, which may be a few polls ago. Ignored unless the run is suspended."""
         if run.timeline.suspended:
             time = run.timeline.unsuspend(time)
-            for holding in run.holdings:
-                holding.skip_idle_time(time - run.timeline.suspensions[-1][0])
+            run.skip_idle_time(time - run.timeline.suspensions[-1][0])
             self._charge_afresh(run, time, with_power=False)
 
     def release(self, run: RunAccount) -> None:

@@ -6,8 +6,6 @@ PEAK_SECONDS = 2.0
 STALL_SECONDS = 2.4
 # A restart, a failed poll or a slow driver may leave one device's memory unread for this long.
 BLIND_SECONDS = 5.0
-# A longer gap in the readings ends an idle stretch: the job may have worked in it.
-IDLE_GAP_SECONDS = 15.0
 # The energy counter is read this seldom at most. Until then, the last power is taken to go on.
 ENERGY_LAG_SECONDS = 15.0
 # A figure that covers less of the run than this says more about when it was taken than about the run.

@@ -136,6 +136,10 @@ def stake_of(
         if gone and previous.reading.time >= claim.start and all(p.busy is None for p in processes):
             # A process that has just left had its part in these spans.
             busy_parties = sort_processes((*processes, *gone), {**previous.origins, **origins}, claim, rivals)
+    batch = reading.spans.get("utilization")
+    if batch and batch[0].start < claim.start and not rivals:
+        # The processes of the job before have ended, and their work lies before this run.
+        busy_parties = busy_parties._replace(foreign=[p for p in busy_parties.foreign if p.memory != 0])
     if reading.processes is None and had_company:
         return Stake(Part(None, Reason.SHARED), parties, True, True, foreign_changed, False)
     has_company = bool(parties.foreign or parties.unsure)

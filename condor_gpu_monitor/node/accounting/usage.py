@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from condor_gpu_monitor.common.idle_policy import LONGEST_GAP_SECONDS
 from condor_gpu_monitor.common.model import JOB_COUNTERS, OK, DeviceUsage, RunUsage
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.accounting import limits
@@ -41,6 +42,7 @@ def usage_of(run: RunAccount, now: float) -> RunUsage:
     seconds = timeline.worked_until(until)
     times = [_time_of(holding, timeline, now) for holding in run.holdings]
     devices = tuple(_device_usage(run, holding, time, until) for holding, time in zip(run.holdings, times))
+    idle = [_may_be_idle(run, holding, until) for holding in run.holdings]
     strays = run.stray_seconds > _STRAY_SECONDS + _STRAY_PART * seconds
     # The average of the GPUs that it left alone would call a working job idle.
     average = None if strays else sum_if_known(device.average for device in devices)
@@ -50,7 +52,7 @@ def usage_of(run: RunAccount, now: float) -> RunUsage:
     return RunUsage(
         start=run.claim.start,
         seconds=seconds,
-        final=timeline.end is not None,
+        final=timeline.end is not None and not run.is_checkpointing,
         average=average,
         memory=None if None in peaks else max(peak or 0.0 for peak in peaks),
         recent=None if average is None else recent,
@@ -61,10 +63,13 @@ def usage_of(run: RunAccount, now: float) -> RunUsage:
         energy=sum_if_known(device.energy for device in devices),
         idle_seconds=None if average is None else sum(time.idle for time in times),
         coverage=min(1.0, sum(time.measured for time in times) / due) if due else 0.0,
-        idle_since=None if average is None else _idle_since(run, until),
+        idle_since=_idle_since(run) if average is not None and all(idle) else None,
         reason=Reason.WRONG_GPU if strays else _worst_reason(devices, run.marks),
         devices=devices,
         suspended_seconds=timeline.suspended_until(until),
+        mostly_idle=[
+            h.mostly_idle if average is not None and may else None for h, may in zip(run.holdings, idle)
+        ],
     )
 
 
@@ -171,16 +176,19 @@ def _energy(run: RunAccount, holding: Holding, until: float, trusts_last_power: 
     return joules + missing * power.amount / power.seconds
 
 
-def _idle_since(run: RunAccount, now: float) -> float | None:
-    if run.timeline.suspended or now - (run.strayed_at or -now) <= limits.IDLE_GAP_SECONDS:
-        return None
-    since = run.strayed_at or 0.0
-    for holding in run.holdings:
-        outdated = now - holding.total("utilization").through > limits.IDLE_GAP_SECONDS
-        if holding.idle_since is None or holding.health != OK or outdated:
-            return None
-        since = max(since, holding.idle_since)
-    return since
+def _may_be_idle(run: RunAccount, holding: Holding, now: float) -> bool:
+    """Whether the job's program runs, works on no other job's GPU, and has this device measured."""
+    return (
+        not (run.timeline.suspended or run.is_checkpointing)
+        and now - (run.strayed_at or -now) > LONGEST_GAP_SECONDS
+        and now - holding.total("utilization").through <= LONGEST_GAP_SECONDS
+        and holding.health == OK
+    )
+
+
+def _idle_since(run: RunAccount) -> float | None:
+    starts = [holding.idle_since for holding in run.holdings if holding.idle_since is not None]
+    return max(run.strayed_at or 0.0, *starts) if len(starts) == len(run.holdings) else None
 
 
 def _worst_reason(devices: Sequence[DeviceUsage], marks: Sequence[str]) -> str | None:

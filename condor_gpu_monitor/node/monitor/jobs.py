@@ -27,7 +27,10 @@ _SHORT_RUN, _SAVE_SHORT_RUNS_EVERY = 300.0, 2.0
 
 
 class Jobs:
-    """`poll(ids)` reads devices thoroughly, and `on_change()` asks for the state to be saved."""
+    """`poll(ids)` reads devices thoroughly, and `on_change()` asks for the state to be saved.
+
+    `on_finish(starter)` asks for its run to be stored, or to be looked for if none was seen.
+    """
 
     def __init__(
         self,
@@ -121,8 +124,8 @@ class Jobs:
         self._on_change()
 
     def job_started(self, starter: Starter) -> None:
-        if starter.latest and starter.latest[1].final:
-            # It has checkpointed, and the figures that it has are final no more.
+        if starter.exited_pid:
+            # It has checkpointed, so its figures are not final.
             self._publisher.update(starter, at_once=True)
         self._poll(self.device_ids(starter))
         self._on_change()
@@ -133,6 +136,10 @@ class Jobs:
         self._on_finish(starter)
         self._poll(self.device_ids(starter))
         self._loop.soon(f"second look {starter.key}", _SECOND_LOOK, lambda: self._look_again(starter))
+        self._on_change()
+
+    def checkpoint_found(self, starter: Starter) -> None:
+        self._publisher.update(starter, at_once=True)
         self._on_change()
 
     def _look_again(self, starter: Starter) -> None:
@@ -148,6 +155,8 @@ class Jobs:
             self._stale.adopt_leftovers(starter.key, states)
             self._unrecorded.append(starter)
             self._await_last_look(starter, clock.now() + _LONGEST_WAIT)
+        else:
+            self._on_finish(starter)
 
     def _await_last_look(self, starter: Starter, deadline: float) -> None:
         def look() -> None:

@@ -28,6 +28,7 @@ from condor_gpu_monitor.node.monitor.state.keeper import Keeper
 from condor_gpu_monitor.node.monitor.successor import leave_successor, on_termination
 from condor_gpu_monitor.node.monitor.tracking.census import Census
 from condor_gpu_monitor.node.monitor.tracking.entries import run_entry
+from condor_gpu_monitor.node.monitor.tracking.missed_runs import MissedRuns
 from condor_gpu_monitor.node.monitor.tracking.stale import Outsiders, StaleContexts
 from condor_gpu_monitor.node.monitor.tracking.startd import Startd
 from condor_gpu_monitor.node.monitor.tracking.starter import Starter
@@ -38,10 +39,14 @@ from condor_gpu_monitor.node.runtime.log import Log
 from condor_gpu_monitor.node.runtime.loop import Loop
 from condor_gpu_monitor.node.sampling.inventory import Inventory
 from condor_gpu_monitor.node.sampling.sampler import Sampler
+from condor_gpu_monitor.node.startd import cron
 from condor_gpu_monitor.node.startd.config import NodeConfig, read_node_config
 
 if TYPE_CHECKING:
     from condor_gpu_monitor.node.monitor.quarantine.controller import QuarantineController
+
+# The startd may have noted a starter's exit this many seconds before we saw it.
+_HISTORY_SLACK = 30.0
 
 
 class Monitor:
@@ -85,6 +90,10 @@ class Monitor:
         if is_successor:
             log.problem("shutdown", "the startd is shutting down, and takes no more ads")
             publisher.take(StartdEvent.CRON_JOB_ENDED)
+        startd.request_update = lambda slot: output.send("Update", cron.named(slot), "", update=True)
+        self._missed_runs = MissedRuns(
+            loop, startd, self._inventory, lambda run: self._keeper.add_run(run, replace=False)
+        )
         self._slot_ads = SlotAds(output, startd, self._inventory)
         self._jobs = Jobs(
             loop,
@@ -147,8 +156,7 @@ class Monitor:
             if config and config.knobs != startd.config.knobs:
                 self._restart()
             else:
-                # Its slots may have changed.
-                startd.ask()
+                startd.reconfigured()
                 if self._quarantine:
                     self._quarantine.reconfigured()
 
@@ -286,9 +294,12 @@ class Monitor:
         }
 
     def _record_run(self, starter: Starter) -> None:
-        # A second record replaces the first only if it has the very same start.
+        if starter.run is None:
+            self._missed_runs.look(clock.now() + self._wall_offset - _HISTORY_SLACK)
+            return
+        # A second record of a run keeps the first one's dates.
         starter.recorded_offset = starter.recorded_offset or self._wall_offset
-        self._keeper.add_run(run_entry(starter, clock.now(), starter.recorded_offset))
+        self._keeper.add_run(run_entry(starter, clock.now(), starter.recorded_offset), starter.key)
 
     def _save_soon(self) -> None:
         self._loop.soon("save", 0.05, self._save)
@@ -301,6 +312,8 @@ class Monitor:
 
     def _restore(self) -> None:
         found = self._keeper.load(self._lifetime)
+        if self._jobs and self._keeper.last_saved:
+            self._missed_runs.look(self._keeper.last_saved - _HISTORY_SLACK)
         if found is None:
             return
         saved, last_poll = found

@@ -175,6 +175,3 @@ class WorkerThread:
                 self._changed.wait_for(lambda: self._tasks)
                 task, self._busy = self._tasks.pop(next(iter(self._tasks))), True
             task()
-
-
-Lane = WorkerThread

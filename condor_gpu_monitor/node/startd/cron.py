@@ -21,10 +21,12 @@ def run_constraint(job: Job, job_start: int | None) -> str:
     terms = [f"TARGET.{name} =?= {quoted(value)}"]
     if job_start:
         terms.append(f"TARGET.JobStart =?= {job_start}")
-    # A machine's only slot may go by the machine's name.
-    named = f"substr(TARGET.Name, 0, {len(job.slot) + 1}) == {quoted(job.slot + '@')}"
-    terms.append(f'({named} || !regexp("@", TARGET.Name))')
-    return " && ".join(terms)
+    return " && ".join([*terms, named(job.slot)])
+
+
+def named(slot: str) -> str:
+    """Matches the slot of this name. A machine's only slot may go by the machine's name."""
+    return f'(substr(TARGET.Name, 0, {len(slot) + 1}) == {quoted(slot + "@")} || !regexp("@", TARGET.Name))'
 
 
 def slot_tag(kind: str, slot: str) -> str:

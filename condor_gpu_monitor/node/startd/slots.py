@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from condor_gpu_monitor.common.model import Job
@@ -15,11 +16,14 @@ from condor_gpu_monitor.node.startd.tools import ToolError, run_tool
 _ATTRIBUTES = (
     "Name SlotType BackfillSlot AssignedGPUs CondorVersion GlobalJobId JobId JobStart "
     "RemoteUser RemoteOwner StarterPid JobPid WantFTOnCheckpoint WantCheckpointSignal InteractiveJob "
-    "GPUs JobUniverse Activity EnteredCurrentActivity OfflineGPUs"
+    "SuccessCheckpointExitCode GPUs JobUniverse Activity EnteredCurrentActivity OfflineGPUs"
 )
 # Where MACHINE_RESOURCE_GPUs is a bare count, a slot has GPUs but no ids. A run then holds this one.
 UNASSIGNED = "unassigned"
 _PARALLEL_UNIVERSE = 11
+# How HTCondor's tools lay out JSON: each ad and each of its attributes starts a line.
+_JSON_AD = re.compile(r"^\{$", re.MULTILINE)
+_JSON_ATTRIBUTE = re.compile(r'^  "(\w+)": ', re.MULTILINE)
 
 
 class Slot(NamedTuple):
@@ -34,6 +38,7 @@ class Slot(NamedTuple):
     parallel: bool = False
     suspended_since: int | None = None  # in Unix seconds
     job_is_to_come: bool = False  # its starter is known not to have started it yet
+    checkpoint_exit_code: int | None = None
 
     @property
     def outlives_first_process(self) -> bool:
@@ -52,7 +57,7 @@ class Slots(NamedTuple):
     static_without_gpus: Sequence[str] = ()  # by name
     dynamic_without_gpus: Sequence[str] = ()
     offline: Sequence[str] = ()  # the ids that no new job gets
-    unread: Sequence[int] = ()  # in a pilot, the starters that have not yet said what their slot is
+    unread: Sequence[int] = ()  # the starters whose files have not yet said what their slot is
 
 
 def split_ids(text: str) -> list[str]:
@@ -78,11 +83,22 @@ def _query_all(
 
 
 def parse_ads(text: str) -> list[dict[str, Any]]:
+    """The ads in a tool's JSON, with lower-case names. An attribute that can't be decoded is left out."""
     try:
         ads = json.loads(text.strip() or "[]", strict=False)
         return [{name.lower(): value for name, value in ad.items()} for ad in ads]
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        # Some attributes are copied from a job's ad, and one job must not hide the others.
+        if text.rstrip().endswith("\n}\n]"):
+            return [dict(_decodable_attributes(ad)) for ad in _JSON_AD.split(text)[1:]]
         raise ToolError(f"condor_status gave no list of ads: {error}") from None
+
+
+def _decodable_attributes(ad: str) -> Iterator[tuple[str, Any]]:
+    decoder = json.JSONDecoder(strict=False)
+    for found in _JSON_ATTRIBUTE.finditer(ad):
+        with contextlib.suppress(ValueError, RecursionError):
+            yield found[1].lower(), decoder.raw_decode(ad, found.end())[0]
 
 
 def assigned_ids(ad: Mapping[str, Any]) -> list[str]:
@@ -151,6 +167,7 @@ def _slot(ad: Mapping[str, Any]) -> Slot:
         parallel=_number(ad, "jobuniverse") == _PARALLEL_UNIVERSE,
         suspended_since=_number(ad, "enteredcurrentactivity") if ad.get("activity") == "Suspended" else None,
         job_is_to_come=ad.get("jobistocome") is True and not _number(ad, "jobpid"),
+        checkpoint_exit_code=_number(ad, "successcheckpointexitcode"),
     )
 
 

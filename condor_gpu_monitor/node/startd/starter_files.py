@@ -1,16 +1,18 @@
-"""The slots of a pilot's startd, which has no tools to ask it with, from the files that its starters write.
+"""What starters' files say of their slots and jobs, for what the startd can't be asked or doesn't know.
 
-Jobs run as our own user there. Each has its ads in its folder, and its starter's log names its process.
+Each job has its ads in its folder, and its starter's log names its processes.
 """
 
 from __future__ import annotations
 
 import os
 import re
+import socket
 import stat
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from condor_gpu_monitor import courier
 from condor_gpu_monitor.common.model import ProcessId
 from condor_gpu_monitor.node.startd.config import NodeConfig
 from condor_gpu_monitor.node.startd.slots import Slots, has_gpus, parse_slots, split_ids
@@ -21,8 +23,11 @@ _STRING = r'"((?:[^"\\]|\\.)*)"'
 _LINE = re.compile(r"^(\w+) = (.*)$", re.MULTILINE)
 _OF_MACHINE = re.compile(r"name|backfillslot|(assigned|detected|offline|total)?gpus|gpus_\w+")
 _OF_JOB = re.compile(
-    r"globaljobid|clusterid|procid|user|owner|jobuniverse|wantftoncheckpoint|wantcheckpointsignal|interactivejob"
+    r"globaljobid|clusterid|procid|user|owner|jobuniverse|wantftoncheckpoint|wantcheckpointsignal|"
+    r"interactivejob|successcheckpointexitcode"
 )
+_OF_SLOT = re.compile(f"{_OF_MACHINE.pattern}|{_OF_JOB.pattern}|jobid|jobpid|jobstart|remoteuser")
+_COURIER_SECONDS = 2.0
 
 
 def _value(text: str) -> object:
@@ -52,10 +57,29 @@ def _read(path: str, most: int) -> tuple[str, float]:
         return "", 0.0
 
 
+def _read_log(config: NodeConfig, arguments: Sequence[str]) -> tuple[str, float]:
+    """The end of the log of the starter with these arguments, and when it was written."""
+    suffixes = [f".{value}" for flag, value in zip(arguments, arguments[1:]) if flag == "-a"]
+    return _read(config.get("STARTER_LOG") + "".join(suffixes), _LOG_TAIL)
+
+
+def _lines_of(starter: int, log: str) -> tuple[str, str]:
+    """The starter's first line, if the log still has that, and those after it."""
+    said = "".join(re.findall(rf"\(pid:{starter}\) (?:\([^)\n]*\) )*(.*\n)", log))
+    return said.rpartition(f"** PID = {starter}")[1:]
+
+
+def logged_exits(config: NodeConfig, starter: int, arguments: Sequence[str]) -> dict[int, int | None]:
+    """By pid and in order, the exit code of each process of the job. None if it was killed or told to end."""
+    said = _lines_of(starter, _read_log(config, arguments)[0])[1]
+    is_ending = re.search(r"^Shutdown\w+ all jobs", said, re.M)
+    exits = re.findall(r"^Process exited, pid=(\d+), (?:status=(\d+)|signal)", said, re.M)
+    return {int(pid): int(code) if code and not is_ending else None for pid, code in exits}
+
+
 def parse_log(text: str, starter: int, written: float) -> dict[str, Any]:
     """What one starter has logged of its job, as attributes of its slot."""
-    said = "".join(re.findall(rf"\(pid:{starter}\) (?:\([^)\n]*\) )*(.*\n)", text))
-    _, banner, said = said.rpartition(f"** PID = {starter}")
+    banner, said = _lines_of(starter, text)
     # A PreCmd is announced as a script. After the job come its restarts and condor_ssh_to_job's sshd.
     started = re.findall(r"^About to exec (\w+ script): |^Create_Process succeeded, pid=(\d+)", said, re.M)
     pids = [pid for (script, _), (_, pid) in zip([("", ""), *started], started) if pid and not script]
@@ -65,13 +89,27 @@ def parse_log(text: str, starter: int, written: float) -> dict[str, Any]:
     return facts
 
 
-def _whole_pilot(machine: Mapping[str, Any]) -> dict[str, Any]:
-    """An ad that holds each of the pilot's GPUs, as often as jobs may."""
+def _ask_courier(path: str, starter: int) -> list[str]:
+    """The texts of a job's `.machine.ad` and `.job.ad`. They are empty where the courier can't tell."""
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            connection.settimeout(_COURIER_SECONDS)
+            connection.connect(path)
+            connection.send(b"%d ads\n" % starter)
+            return [*connection.recv(courier.LARGEST_REQUEST).decode(errors="replace").split("\0"), "", ""][
+                1:3
+            ]
+    except OSError:
+        return ["", ""]
+
+
+def _whole_machine(machine: Mapping[str, Any]) -> dict[str, Any]:
+    """An ad that holds each of the startd's GPUs, as often as jobs may."""
     ids = split_ids(str(machine.get("detectedgpus") or ""))
     # 23.9 lists repeats, and then gives each GPU to one job only.
     if machine.get("totalgpus") == len(set(ids)):
         ids = list(dict.fromkeys(ids))
-    return {"name": "pilot@", "assignedgpus": ",".join(ids), "offlinegpus": machine.get("offlinegpus")}
+    return {"name": "machine@", "assignedgpus": ",".join(ids), "offlinegpus": machine.get("offlinegpus")}
 
 
 class StarterFiles:
@@ -87,33 +125,42 @@ class StarterFiles:
         self._ads = {key: ad for key, ad in found.items() if ad}
         ads = [self._with_log(ad, starters[key]) for key, ad in self._ads.items() if has_gpus(ad)]
         nested = {name: value for name, value in self._machine.items() if isinstance(value, dict)}
-        slots = parse_slots([{**nested, **_whole_pilot(self._machine)}, *ads], with_properties)
+        slots = parse_slots([{**nested, **_whole_machine(self._machine)}, *ads], with_properties)
         return slots._replace(unread=[key.pid for key, ad in found.items() if not ad])
 
     def _read_ads(self, starter: int) -> dict[str, Any]:
-        """Empty until the starter has written them. It writes the machine's last, in the order of names."""
-        folder = os.path.join(self._config.get("EXECUTE"), f"dir_{starter}")
-        folder += "/scratch" * self._config.nested_scratch
-        text = _read(f"{folder}/.machine.ad", _MOST_BYTES)[0]
-        machine = parse_ad(text[: text.rfind("\n") + 1], _OF_MACHINE)
-        if "name" not in machine:
-            return {}
-        job = parse_ad(_read(f"{folder}/.job.ad", _MOST_BYTES)[0], _OF_JOB)
-        if "globaljobid" not in job:
+        """Empty until they are written. A starter writes the machine's last, in the order of names."""
+        machine_text, job_text = self._texts(starter)
+        machine = parse_ad(machine_text[: machine_text.rfind("\n") + 1], _OF_MACHINE)
+        job = parse_ad(job_text, _OF_SLOT if job_text is machine_text else _OF_JOB)
+        if "name" not in machine or "globaljobid" not in job:
             return {}
         self._machine.update(machine)
         return {
-            **machine,
-            **job,
-            "slottype": "Dynamic",  # so that only the whole pilot's ad counts the copies of a GPU
-            "starterpid": starter,
             "jobid": f"{job.get('clusterid')}.{job.get('procid')}",
             "remoteuser": job.get("user") or job.get("owner"),
+            **machine,
+            **job,
+            "slottype": "Dynamic",  # so that only the whole machine's ad counts the copies of a GPU
+            "starterpid": starter,
         }
 
+    def _texts(self, starter: int) -> Sequence[str]:
+        """The slot's ad and the job's. Where the job's folder is closed to us, one text may hold both."""
+        config = self._config
+        folders = [os.path.join(execute, f"dir_{starter}") for execute in config.execute_dirs]
+        folder = next(filter(os.path.lexists, folders), None)
+        if folder is None:
+            return "", ""
+        scratch = folder + "/scratch" * config.nested_scratch
+        if os.access(scratch, os.X_OK):
+            return [_read(f"{scratch}/.{name}.ad", _MOST_BYTES)[0] for name in ("machine", "job")]
+        if config.nested_scratch:
+            return [_read(f"{folder}/htcondor/{courier.FILE_NAME}", _MOST_BYTES)[0]] * 2
+        return _ask_courier(config.courier_socket, starter)
+
     def _with_log(self, ad: dict[str, Any], arguments: Sequence[str]) -> dict[str, Any]:
-        suffixes = [f".{value}" for flag, value in zip(arguments, arguments[1:]) if flag == "-a"]
-        text, written = _read(self._config.get("STARTER_LOG") + "".join(suffixes), _LOG_TAIL)
+        text, written = _read_log(self._config, arguments)
         facts = parse_log(text, ad["starterpid"], written)
         if "jobpid" in facts:
             ad.setdefault("jobpid", facts["jobpid"])

@@ -23,6 +23,7 @@ DEVICE_FIELDS = (
     "condor_ids",
 )
 JOB_FIELDS = ("global_job_id", "job_id", "owner", "slot")
+STARTER_FIELD = "starter"  # in a stored run
 # Far above any real reading, and low enough for SQLite's integers at every scale.
 _LARGEST = 1e14
 
@@ -94,11 +95,13 @@ def short_name(device: Mapping[str, Any]) -> str:
     return f"{device['index']}.{device['instance_id']}" if device["parent_id"] else str(device["index"])
 
 
-def finished_run(run: RunEntry, replace: bool = True) -> RunRow:
+def finished_run(run: RunEntry, replace: bool = True, starter: str | None = None) -> RunRow:
+    """`starter` names the run's starter process, by which a run is known again after a step of the clock."""
     name, slot = (
         text.encode(errors="backslashreplace").decode() for text in (run["global_job_id"], run["slot"])
     )
-    return RunRow(name, _ms(run["start"]), _ms(run["end"] or run["start"]), slot, _json(run), replace)
+    entry = {**run, STARTER_FIELD: starter} if starter else run
+    return RunRow(name, _ms(run["start"]), _ms(run["end"] or run["start"]), slot, _json(entry), replace)
 
 
 def _values(metrics: dict[str, float], memory_peak: float | None) -> list[int | None]:

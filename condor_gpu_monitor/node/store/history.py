@@ -14,6 +14,7 @@ from condor_gpu_monitor.common import sqlite
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.node.snapshot import JobEntry, RunEntry
 from condor_gpu_monitor.node.store import rows
+from condor_gpu_monitor.node.store.entries import STARTER_FIELD
 from condor_gpu_monitor.node.store.rows import TIME, Row
 from condor_gpu_monitor.node.store.schema import (
     FILE_NAME,
@@ -106,7 +107,10 @@ class NodeHistory:
         """The finished runs that overlap the range, in order of their end."""
         query = "SELECT entry FROM runs WHERE time > ? AND start <= ? ORDER BY time, global_job_id"
         found = self._connection.execute(query, (after, until)).fetchall()
-        return [json.loads(entry, parse_constant=lambda _: None) for (entry,) in found]
+        runs = [json.loads(entry, parse_constant=lambda _: None) for (entry,) in found]
+        for run in runs:
+            run.pop(STARTER_FIELD, None)
+        return runs
 
     def widen(self, after: int, until: int) -> tuple[int, int]:
         """The least range around this one that cuts through no row which is all that is left of its time."""

@@ -70,12 +70,12 @@ class Recorder:
             self._wake.set()
         self._snapshots_seen += 1
 
-    def add_run(self, run: RunEntry, replace: bool = True) -> None:
+    def add_run(self, run: RunEntry, replace: bool = True, starter: str | None = None) -> None:
         """Without `replace`, a record of the same run that is there already stays."""
         if not self._open:
             return
         try:
-            self._queue([], [finished_run(run, replace)])
+            self._queue([], [finished_run(run, replace, starter)])
         except Exception as error:
             self._refusal = f"cannot store a run: {error!r}"
         self._wake.set()

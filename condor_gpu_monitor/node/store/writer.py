@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sqlite3
 import time
@@ -11,14 +12,14 @@ from condor_gpu_monitor.common import sqlite
 from condor_gpu_monitor.common.host.files import rename_file
 from condor_gpu_monitor.node.store import rows
 from condor_gpu_monitor.node.store.bounds import Bounds, enforce
-from condor_gpu_monitor.node.store.entries import Moment, RunRow, Series
+from condor_gpu_monitor.node.store.entries import STARTER_FIELD, Moment, RunRow, Series
 from condor_gpu_monitor.node.store.schema import MIGRATIONS, MINUTES, SCALES, TIERS, Tier, period_end
 
 _METRICS = tuple(SCALES)
 _SAMPLE_COLUMNS = ("time", "series", "ms", *_METRICS, "memory_used_peak")
 _RUN_COLUMNS = ("global_job_id", "start", "time", "slot", "entry")
 # Two monitors that record one run may differ by this many milliseconds on its start.
-_SAME_START = 250
+_SAME_START, _SAME_START_IN_HISTORY = 250, 1500
 _LOCK_WAIT = 0.25
 
 
@@ -27,6 +28,19 @@ def _insertion(table: str, columns: Sequence[str]) -> str:
 
 
 _INSERT_SAMPLE = _insertion("samples", _SAMPLE_COLUMNS)
+
+
+def _is_same_run(run: RunRow, start: int, end: int, entry: str) -> bool:
+    """Whether a stored run of the same job and slot is `run`."""
+    starters = [json.loads(text).get(STARTER_FIELD) for text in (run.entry, entry)]
+    if all(starters):
+        return bool(starters[0] == starters[1])
+    if run.replace:
+        return abs(run.start - start) <= _SAME_START
+    # The startd's history has whole seconds, and may have the start of the job's last process.
+    return (
+        abs(run.start - start) <= _SAME_START_IN_HISTORY or start < run.start < end - _SAME_START_IN_HISTORY
+    )
 
 
 class Writer:
@@ -105,11 +119,13 @@ class Writer:
         )
 
     def _add_run(self, run: RunRow) -> None:
-        same = "FROM runs WHERE global_job_id = ? AND slot = ? AND start BETWEEN ? AND ?"
-        keys = run.global_job_id, run.slot, run.start - _SAME_START, run.start + _SAME_START
-        if run.replace or not self._connection.execute(f"SELECT 1 {same}", keys).fetchall():
-            self._connection.execute(f"DELETE {same}", keys)
-            self._connection.execute(_insertion("runs", _RUN_COLUMNS), run[: len(_RUN_COLUMNS)])
+        execute = self._connection.execute
+        query = "SELECT rowid, start, time, entry FROM runs WHERE global_job_id = ? AND slot = ?"
+        others = execute(query, (run.global_job_id, run.slot)).fetchall()
+        same = [rowid for rowid, *other in others if _is_same_run(run, *other)]
+        if run.replace or not same:
+            self._connection.executemany("DELETE FROM runs WHERE rowid = ?", zip(same))
+            execute(_insertion("runs", _RUN_COLUMNS), run[: len(_RUN_COLUMNS)])
 
     def _new_series(self, series: Series, first: int) -> int:
         execute = self._connection.execute

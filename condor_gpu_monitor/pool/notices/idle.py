@@ -1,16 +1,18 @@
-"""Word to the owners of jobs that the idle policy has marked."""
+"""Notices to the owners of jobs that the idle policy has marked."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import Gpu, number, text, within
+from condor_gpu_monitor.common.idle_policy import IDLE, INTERACTIVE, MOSTLY_IDLE, PARTLY_IDLE
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.live import LiveSlot
-from condor_gpu_monitor.pool.billing.cost import cost_of
+from condor_gpu_monitor.pool.billing.charges import cost_of
 from condor_gpu_monitor.pool.billing.rates import Rates, cents
 from condor_gpu_monitor.pool.notices.addresses import address_of
 from condor_gpu_monitor.pool.notices.book import NoticeBook, Topic
@@ -20,6 +22,8 @@ JOB_ATTRIBUTES = """
     GlobalJobId ClusterId ProcId Owner NotifyUser UidDomain QDate JobBatchName JobBatchId DAGManJobId Cmd
     RemoteHost JobCurrentStartDate NumShadowStarts RequestGpus RequestGpus_EXPR
 """.split()  # noqa: SIM905
+# GPUs that went idle within this many seconds of the first are counted with it.
+_TOGETHER = 60
 
 
 class MarkedJob(NamedTuple):
@@ -27,10 +31,12 @@ class MarkedJob(NamedTuple):
 
     ad: Ad  # from the queue
     machine: str
-    gpus: list[Gpu]
+    gpus: list[Gpu]  # the idle ones
     since: float
     seen: float  # when it was last measured idle
     hold: float | None  # None if the policy will not hold it
+    rule: str  # by which it will be held first, or else is marked
+    gpus_held: int  # idle or not
 
     @property
     def owner(self) -> str:
@@ -38,7 +44,7 @@ class MarkedJob(NamedTuple):
 
     @property
     def asked_for_gpus(self) -> bool:
-        return bool(self.ad.get("requestgpus") or self.ad.get("requestgpus_expr"))
+        return _asks_for_gpus(self.ad)
 
     @property
     def topic(self) -> Topic:
@@ -67,23 +73,51 @@ def marked_jobs(running: Iterable[Ad], slots: Iterable[LiveSlot]) -> list[Marked
     for slot in slots:
         name, detail = slot.global_job_id or "", slot.detail
         ad = queued.get(name)
-        if not ad or slot.ad.get("gpusidlemarked") is not True or not detail.idle_since:
+        if not ad or slot.ad.get("gpusidlemarked") is not True:
             continue
         # The collector may still have the slot of the job's run before this one.
         if detail.is_left_over(number(ad.get("jobcurrentstartdate")) or 0, ad.get("numshadowstarts", 1) != 1):
             continue
-        gpus = [live.gpu for live in slot.gpus]
-        job = MarkedJob(ad, slot.machine, gpus, detail.idle_since, detail.updated or slot.now, None)
-        if job.asked_for_gpus:
-            job = job._replace(hold=within(slot.ad.get("gpusidleholdtime"), 1e10))
-        found[name] = _with_node(found[name], job) if name in found else job
+        if job := _marked_job(ad, slot):
+            found[name] = _with_node(found[name], job) if name in found else job
     return sorted(found.values(), key=lambda job: (not job.hold, job.hold or job.since))
+
+
+def _asks_for_gpus(ad: Ad) -> bool:
+    return bool(ad.get("requestgpus") or ad.get("requestgpus_expr"))
+
+
+def _marked_job(ad: Ad, slot: LiveSlot) -> MarkedJob | None:
+    """None if it is marked only for leaving GPUs idle that it did not ask for."""
+    detail, gpus = slot.detail, [live.gpu for live in slot.gpus]
+    mark = text(slot.ad.get("gpusidlerule")) or IDLE.name
+    plain = INTERACTIVE.name if mark == INTERACTIVE.name else IDLE.name
+    starts = {plain: detail.idle_since, MOSTLY_IDLE.name: detail.mostly_idle_since}
+    if (number(ad.get("requestgpus")) or len(gpus)) >= len(gpus):
+        starts[PARTLY_IDLE.name] = detail.partly_idle_since
+    names = ["gpusidleholdtimeidle" if "gpusidlerule" in slot.ad else "gpusidleholdtime"]
+    times = (
+        within(slot.ad.get(name), 1e10)
+        for name in (*names, "gpusidleholdtimemostly", "gpusidleholdtimepartly")
+    )
+    holds = {rule: time for rule, time in zip(starts, times) if time and _asks_for_gpus(ad)}
+    rule = min(holds, key=holds.__getitem__, default=mark)
+    if not (since := starts.get(rule)):
+        return None
+    idle = gpus
+    if rule == PARTLY_IDLE.name:
+        ids = {gpu.id for gpu in detail.devices if (gpu.mostly_idle_since or math.inf) < since + _TOGETHER}
+        idle = [gpu for gpu in gpus if gpu.id in ids]
+    return MarkedJob(
+        ad, slot.machine, idle, since, detail.updated or slot.now, holds.get(rule), rule, len(gpus)
+    )
 
 
 def _with_node(job: MarkedJob, node: MarkedJob) -> MarkedJob:
     """A parallel job has a slot for each node."""
     return job._replace(
         gpus=[*job.gpus, *node.gpus],
+        gpus_held=job.gpus_held + node.gpus_held,
         since=max(job.since, node.since),
         hold=min(filter(None, (job.hold, node.hold)), default=None),
     )
@@ -109,12 +143,12 @@ def _is_news(job: MarkedJob, book: NoticeBook) -> bool:
     held = bool(job.hold)
     sweep_was_told = book.covers((*job.sweep, held), job.joined_sweep)
     told = book.noted((*job.topic, held))
-    # A spell that began after we last saw the job idle is a new one. Its start alone can move a little.
+    # An idle period that began after we last saw the job idle is a new one. Its start can move a little.
     return not sweep_was_told if told is None else job.since > told
 
 
 def _note(book: NoticeBook, topic: Topic, held: bool, time: float) -> None:
-    """Word of a hold tells of the mark too, but word of a mark alone is no warning of a hold."""
+    """Record a notice. One of a hold tells of the mark too, but one of a mark is no warning of a hold."""
     for kind in {False, held}:
         book.note((*topic, kind), time)
 
@@ -157,6 +191,8 @@ def _job_facts(job: MarkedJob) -> dict[str, Any]:
         "program": (text(job.ad.get("cmd")) or "").rpartition("/")[2],
         "machine": job.machine,
         "gpus": len(job.gpus),
+        "gpus_held": job.gpus_held,
+        "rule": job.rule,
         "asked_for_gpus": job.asked_for_gpus,
         "seconds": max(job.seen - job.since, 0),
         "hold": job.hold,

@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from condor_gpu_monitor.common.attributes.job import job_attributes
-from condor_gpu_monitor.common.model import Origin
+from condor_gpu_monitor.common.model import Origin, Span
 from condor_gpu_monitor.node.accounting.usage import usage_of
 from tests.node.accounting.node import T0, of
 
@@ -139,3 +139,25 @@ def test_light_sharers_keep_the_batches_in_which_no_sample_caught_them(node):
         node.read(T0 + second, 0.08, [(of("first"), 10, weights[0]), (of("second"), 10, weights[1])])
     usages = [usage_of(run, T0 + 30) for run in runs]
     assert [(u.average, u.reason) for u in usages] == [(approx(0.06), None), (approx(0.02), None)]
+
+
+def test_the_job_before_takes_nothing_from_one_that_began_just_before_a_restart(node):
+    """The driver's samples, and its rough weights of processes, then reach back into that job."""
+    run = node.run("job")
+    node.read(T0 + 1, 0.6, HOLDER)
+    ring = (Span(T0 - 7, T0 - 3, 0.6), Span(T0 - 3, T0, 0.0), Span(T0, T0 + 4, 0.6))
+    node.read(
+        T0 + 4, processes=[(of("job"), 1000, 0.15), (of("before"), 0, 0.25)], spans={"utilization": ring}
+    )
+    assert usage_of(run, T0 + 4).average == approx(0.6)
+
+
+def test_a_sharer_s_part_of_the_samples_that_span_a_restart(node):
+    node.run("other", start=T0 - 8)
+    run = node.run("job")
+    node.read(T0 + 1, 0.8, [(of("job"), 1000, 0.4), (of("other"), 1000, 0.4)])
+    ring = (Span(T0 - 8, T0, 0.4), Span(T0, T0 + 4, 0.8))
+    node.read(
+        T0 + 4, processes=[(of("job"), 1000, 0.4 / 3), (of("other"), 1000, 0.4)], spans={"utilization": ring}
+    )
+    assert usage_of(run, T0 + 4).average == approx(0.4)

@@ -193,6 +193,7 @@ class Node:
                 log.write(
                     f"12/26/26 10:09:07 {slot}: \tCpus: 1.00, GPUs: {gpus if logged is None else logged}\n"
                 )
+            os.utime(self.start_log, (self.loop.now + self.loop.clock.wall_offset,) * 2)
         ad = {
             "name": f"{slot}@node",
             "slottype": "Dynamic",

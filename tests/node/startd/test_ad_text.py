@@ -131,3 +131,12 @@ def test_knobs_as_people_write_them():
     knobs = {"GPU_MONITOR_DCGM": " True ", "GPU_MONITOR_DEVICE_MAP": '"OCL0 = 0000:3b:00.0, OCL1=GPU-1"'}
     expected = Settings(dcgm=True, device_map={"OCL0": "0000:3b:00.0", "OCL1": "GPU-1"})
     assert parse_settings(knobs, Settings()) == (expected, [])
+
+
+@pytest.mark.parametrize("value", ["[" * 100_000 + "]" * 100_000, "undefined"], ids=["deep", "no JSON"])
+def test_an_attribute_of_one_job_that_cannot_be_decoded_hides_no_other(value):
+    ads = [
+        f'{{\n  "InteractiveJob": {text},\n  "Name": "slot{n}"\n}}' for n, text in enumerate((value, "true"))
+    ]
+    parsed = parse_ads("[\n" + "\n,\n".join(ads) + "\n]\n")
+    assert parsed == [{"name": "slot0"}, {"interactivejob": True, "name": "slot1"}]

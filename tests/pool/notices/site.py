@@ -50,7 +50,17 @@ class Site:
     def rates(self, text="Model,PerHour,Currency\n*,2,USD\n"):
         self.configure(GPU_MONITOR_RATES=self.folder / self.command.file(text, "rates.csv"))
 
-    def mark(self, job="1.0", owner="user1", idle=HOUR / 2, hold=2 * HOUR, gpus=1, slot=None, **attributes):
+    def mark(
+        self,
+        job="1.0",
+        owner="user1",
+        idle=HOUR / 2,
+        hold=2 * HOUR,
+        gpus=1,
+        slot=None,
+        detail=(),
+        **attributes,
+    ):
         """The job runs, and has been idle for `idle` seconds. `slot` changes its slot's ad."""
         cluster, proc = map(int, job.split("."))
         since, name = self.now - idle, f"ap1#{job}#1"
@@ -70,7 +80,7 @@ class Site:
         self._running[job] = (
             lowered(ad),
             lowered(claim),
-            {"Start": since, "IdleSince": since, "Devices": devices},
+            {"Start": since, "IdleSince": since, "Devices": devices, **dict(detail)},
         )
 
     def end(self, job):

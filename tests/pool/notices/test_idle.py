@@ -3,7 +3,7 @@
 import pytest
 
 from tests.pool.notices.site import words
-from tests.pool.reports.ads import DAY, HOUR
+from tests.pool.reports.ads import DAY, HOUR, gpu
 
 
 def test_a_message_says_what_happened_what_it_costs_and_what_to_type(site):
@@ -160,3 +160,23 @@ def test_a_jobs_text_stays_one_short_line_on_a_terminal(site):
     printed = site.notify("--dry-run").out
     assert r"\x1b[2J" in printed and printed.replace("\n", "").isprintable()
     assert printed.count("\nTo:") == 0 and len(printed) < 2000
+
+
+def test_each_rule_is_explained(site):
+    since, not_all = site.now - HOUR, {"IdleSince": None}
+    one_idle = {
+        **not_all,
+        "PartlyIdleSince": since,
+        "Devices": [gpu(0.9), gpu(0.0, 1, MostlyIdleSince=since)],
+    }
+    partly = {"GPUsIdleRule": "partly-idle", "GPUsIdleHoldTimePartly": since + 2 * HOUR}
+    site.mark("1.0", gpus=2, slot=partly, detail=one_idle)
+    site.mark("2.0", slot={"GPUsIdleRule": "mostly-idle"}, detail={**not_all, "MostlyIdleSince": since})
+    site.mark("3.0", slot={"GPUsIdleRule": "interactive"})
+    site.mark("4.0", gpus=2, slot=partly, detail=one_idle, RequestGpus=1)
+    [message] = site.mail()
+    text = words(message)
+    assert "3 jobs are not using all their GPUs" in message["Subject"] and "4.0" not in text
+    assert "1.0 (train) on node1, for 1h: 1 of its 2 GPUs" in text and "wasted 2.50 GPU-hours" in text
+    assert "for 1h, but for moments of work" in text and "for 30m; it is interactive" in text
+    assert "Unless they start work on every GPU, the first will be held" in text

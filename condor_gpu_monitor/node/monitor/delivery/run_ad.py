@@ -16,7 +16,8 @@ _EXPIRY = 120.0
 
 def _discrete_values(usage: RunUsage) -> object:
     errors = [(device.xids, device.ecc_errors) for device in usage.devices]
-    return usage.average is None, usage.memory, usage.reason, usage.idle_since is None, errors
+    idle = usage.idle_since is None, [period and period.recent_work > 0 for period in usage.mostly_idle]
+    return usage.average is None, usage.memory, usage.reason, idle, errors
 
 
 def _average_moved(old: RunUsage, new: RunUsage) -> bool:

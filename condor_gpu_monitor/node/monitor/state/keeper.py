@@ -15,7 +15,7 @@ from condor_gpu_monitor.node.monitor.state import folder as state_dir
 from condor_gpu_monitor.node.monitor.state import saved as state
 from condor_gpu_monitor.node.monitor.tracking.entries import run_entry
 from condor_gpu_monitor.node.runtime.log import Log
-from condor_gpu_monitor.node.runtime.loop import Lane, Loop, describe
+from condor_gpu_monitor.node.runtime.loop import Loop, WorkerThread, describe
 from condor_gpu_monitor.node.store.recorder import Recorder
 
 # As the time of the last poll, which even a full disk can keep: the last save failed.
@@ -24,8 +24,8 @@ _OUTDATED = 0.0
 _MOST_UNSAVED = 60.0
 
 
-def runs_left_behind(saved: state.Saved, last_poll: float) -> Iterator[snapshot.RunEntry]:
-    """The runs of a startd that has gone. Those that were running then ended at some time after."""
+def runs_left_behind(saved: state.Saved, last_poll: float) -> Iterator[tuple[str, snapshot.RunEntry]]:
+    """The runs of a startd that has gone, by starter. Those that were running then ended later."""
     offset = saved.wall_offset
     if offset is None and saved.lifetime.startswith(f"{system.boot_id()} "):
         offset = clock.wall_offset()
@@ -35,7 +35,8 @@ def runs_left_behind(saved: state.Saved, last_poll: float) -> Iterator[snapshot.
                 starter.run.note_watched(last_poll)
                 starter.run.stop(last_poll)
                 starter.run.mark(Reason.STOPS_EARLY)
-            yield run_entry(starter, last_poll, starter.recorded_offset or offset)
+            starter.run.is_checkpointing = False
+            yield starter.key, run_entry(starter, last_poll, starter.recorded_offset or offset)
 
 
 class Keeper:
@@ -44,9 +45,10 @@ class Keeper:
     def __init__(self, loop: Loop, log: Log, settings: Settings, required: bool) -> None:
         self._loop, self._log, self._settings = loop, log, settings
         self._folder = settings.state_dir
-        self._disk = Lane(loop, log)
+        self._disk = WorkerThread(loop, log)
         self._lock: int | None = None
         self._unsaved = False
+        self.last_saved: float | None = None  # by the monitor before this one, in Unix seconds
         self._recorder: Recorder | None = None
         try:
             self._take(state_dir.claim(self._folder))
@@ -70,9 +72,9 @@ class Keeper:
         else:
             self._disk.submit("state folder", lambda: state_dir.claim(self._folder), self._take)
 
-    def add_run(self, run: snapshot.RunEntry) -> None:
+    def add_run(self, run: snapshot.RunEntry, starter: str | None = None, replace: bool = True) -> None:
         if self._recorder:
-            self._recorder.add_run(run)
+            self._recorder.add_run(run, replace, starter)
 
     def note_poll(self) -> None:
         if self._lock is not None:
@@ -108,6 +110,7 @@ class Keeper:
             cause = describe(error) if isinstance(error, OSError) else error
             self._log.note("state", f"{path} is corrupt ({cause}); running jobs are measured from now on")
             return None
+        self.last_saved = saved.wall_offset and saved.time + saved.wall_offset
         last_poll = state_dir.last_poll(self._lock)
         if last_poll == _OUTDATED:
             self._unsaved = True
@@ -118,9 +121,8 @@ class Keeper:
             last_poll = saved.time
         if saved.lifetime == lifetime:
             return saved, min(last_poll, clock.now())
-        for entry in runs_left_behind(saved, last_poll):
-            assert self._recorder
-            self._recorder.add_run(entry, replace=False)
+        for key, entry in runs_left_behind(saved, last_poll):
+            self.add_run(entry, key, replace=False)
         return None
 
     def close(self) -> None:

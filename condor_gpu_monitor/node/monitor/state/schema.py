@@ -12,7 +12,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from condor_gpu_monitor.common.model import Device, Job, Origin, ProcessId, RunIdentity
+from condor_gpu_monitor.common.model import Device, IdlePeriod, Job, Origin, ProcessId, RunIdentity
 from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.course import Course
 from condor_gpu_monitor.node.accounting.holding import Holding
@@ -119,6 +119,7 @@ _HOLDING = _object(
     "as_expected_at source by_process health gap_causes doubts xids ecc_errors",
     device=_DEVICE,
     throttling=_row(Throttling),
+    mostly_idle=_row(IdlePeriod),
     totals=_dict_of(_object(lambda _: Total(), "amount seconds through")),
     minutes=_list_of(_row(Minute)),
     course=_object(
@@ -133,7 +134,7 @@ _HOLDING = _object(
 
 _RUN = _object(
     lambda fields: RunAccount(fields["claim"], fields["holdings"]),
-    "marks start_seen unseen_seconds stray_seconds strayed_at",
+    "marks start_seen is_checkpointing unseen_seconds stray_seconds strayed_at",
     claim=_named_tuple(RunIdentity),
     holdings=_list_of(_HOLDING),
     timeline=_object(
@@ -146,7 +147,7 @@ _RUN = _object(
 
 STARTER = _object(
     lambda fields: Starter(fields["process"], fields["seen"]),
-    "seen guessed recorded_offset",
+    "seen guessed recorded_offset exited_pid",
     process=_row(ProcessId),
     job_process=_row(ProcessId),
     slot=_named_tuple(Slot, job=_named_tuple(Job)),

@@ -7,6 +7,8 @@ from typing import Protocol
 
 from condor_gpu_monitor.common.host import clock, proc, signals
 from condor_gpu_monitor.common.model import LOST, ProcessId, RunIdentity
+from condor_gpu_monitor.common.reasons import Reason
+from condor_gpu_monitor.node.accounting import limits
 from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.holding import Holding
 from condor_gpu_monitor.node.accounting.ledger import Ledger
@@ -19,7 +21,7 @@ from condor_gpu_monitor.node.monitor.tracking.tracer import Tracer
 from condor_gpu_monitor.node.runtime.backoff import Backoff
 from condor_gpu_monitor.node.runtime.exits import Exits
 from condor_gpu_monitor.node.runtime.log import Log
-from condor_gpu_monitor.node.runtime.loop import Lane, Loop
+from condor_gpu_monitor.node.runtime.loop import Loop, WorkerThread
 from condor_gpu_monitor.node.sampling.inventory import Inventory
 from condor_gpu_monitor.node.startd.slots import UNASSIGNED, slot_name, slot_of_starter
 
@@ -30,6 +32,8 @@ _CHECK_HINTS_EVERY = 300.0
 _INSPECT_AGAIN_AFTER = 0.5, 60.0
 # A starter follows its folder within this time. Scans are no further apart, even where signals work.
 _SIGNAL_LASTS = 7.0
+# A starter logs its job's exit within this many seconds, if it keeps a log at all.
+_EXIT_LOGGED_WITHIN = 5.0
 
 
 class RunListener(Protocol):
@@ -38,6 +42,7 @@ class RunListener(Protocol):
     def job_started(self, starter: Starter) -> None: ...
     def suspension_changed(self, starter: Starter) -> None: ...
     def job_exited(self, starter: Starter) -> None: ...
+    def checkpoint_found(self, starter: Starter) -> None: ...
     def starter_exited(self, starter: Starter) -> None: ...
     def no_gpu_after_all(self, starter: Starter) -> None: ...
 
@@ -60,7 +65,7 @@ class RunTracker:
         self._ledger, self._tracer, self._listener = ledger, tracer, listener
         self._exits = Exits(loop)
         self._began = clock.now()
-        self._docker_lane: Lane | None = None
+        self._docker_lane: WorkerThread | None = None
         self._docker = startd.config.get("DOCKER").split()
         self._helpers = startd.config.hook_programs | set(self._docker[-1:])
         self._others: set[int] = set()  # the startd's children that are no GPU job's starter
@@ -108,12 +113,13 @@ class RunTracker:
         for starter in [starter for starter in self.starters.values() if starter.state.expects_job]:
             self._look_for_job(starter)
             if starter.state.expects_job:
+                self._look_for_checkpoint(starter)
                 waited = now - max(starter.seen, (starter.run and starter.run.timeline.end) or 0.0)
                 self._loop.soon("scan", 0.05 if waited < 1.5 else 0.25 if waited < 60 else 0.5, self.scan)
 
     def _meet(self, starter: Starter) -> None:
         name = slot_name(proc.arguments(starter.process.pid))
-        has_gpus = self._startd.start_log.has_gpus(name or "")
+        has_gpus = self._startd.start_log.has_gpus(name or "", starter.process.started + clock.wall_offset())
         if has_gpus is False:
             self._set_aside(starter)
             self._unchecked[starter.process.pid] = starter
@@ -154,6 +160,8 @@ class RunTracker:
         if not lives:
             if starter.job_process:
                 run.stop_unseen(last_poll, clock.now())
+            elif clock.now() - last_poll > limits.STALL_SECONDS and self._may_have_run_unseen(starter):
+                run.mark(Reason.PARTIAL)
             self._end_process(starter)
         run.note_watched(last_poll)
         for holding in run.holdings:
@@ -161,6 +169,28 @@ class RunTracker:
                 self._ledger.bind(run, holding, holding.device)
         if starter.job_process:
             self._follow(starter, starter.job_process, last_poll)
+
+    def _may_have_run_unseen(self, starter: Starter) -> bool:
+        """Whether a job that was between two processes may have started and ended another since."""
+        if not (starter.slot and starter.slot.checkpoints):
+            return False
+        return list(self._logged_exits(starter))[-1:] != [starter.exited_pid]
+
+    def _logged_exits(self, starter: Starter) -> dict[int, int | None]:
+        from condor_gpu_monitor.node.startd.starter_files import logged_exits
+
+        return logged_exits(self._startd.config, starter.process.pid, proc.arguments(starter.process.pid))
+
+    def _look_for_checkpoint(self, starter: Starter) -> None:
+        """A checkpoint looks like the job's end, but for the exit code in the starter's log."""
+        code = starter.slot and starter.slot.checkpoint_exit_code
+        if not (code and starter.run and starter.exited_pid) or clock.now() > starter.read_exit_until:
+            return
+        exits = self._logged_exits(starter)
+        if starter.exited_pid in exits:
+            starter.read_exit_until = 0.0
+            starter.run.is_checkpointing = exits.popitem()[1] == code
+            self._listener.checkpoint_found(starter)
 
     def bind_devices(self) -> None:
         """Tie each run's ids to devices, as far as they are known now."""
@@ -194,7 +224,9 @@ class RunTracker:
                 starter.take(RunEvent.HAS_GPU)
                 self._listener.slot_found(starter)
             elif slot and slot.job == starter.slot.job:
-                starter.slot = slot if starter.state.expects_job else starter.slot
+                if starter.state.expects_job:
+                    # A reconfig of HTCondor 23.9 blanks a backfill slot's AssignedGPUs.
+                    starter.slot = slot._replace(assigned=slot.assigned or starter.slot.assigned)
                 self.suspensions.take_answer(starter, slot.suspended_since)
         self.scan()
 
@@ -260,7 +292,7 @@ class RunTracker:
                     name, backoff.failed(), lambda: self._inspect(starter, name, last_seen, backoff)
                 )
 
-        self._docker_lane = self._docker_lane or Lane(self._loop, self._log)
+        self._docker_lane = self._docker_lane or WorkerThread(self._loop, self._log)
         self._docker_lane.submit(
             "docker", lambda: docker.inspect(self._docker or ["docker"], name), learn, name
         )
@@ -277,12 +309,15 @@ class RunTracker:
             self._loop.soon("scan", 0.05, self.scan)
 
     def _end_process(self, starter: Starter) -> None:
-        starter.job_process = None
+        starter.exited_pid = starter.job_process.pid if starter.job_process else starter.exited_pid
+        starter.job_process, starter.read_exit_until = None, clock.now() + _EXIT_LOGGED_WITHIN
         starter.take(RunEvent.PROCESS_ENDED if starter.may_start_another else RunEvent.JOB_ENDED)
         self.suspensions.forget(starter)
 
     def _starter_exited(self, starter: Starter) -> None:
         self._job_exited(starter)
         starter.take(RunEvent.JOB_ENDED)
+        if starter.run:
+            starter.run.is_checkpointing = False
         del self.starters[starter.process.pid]
         self._listener.starter_exited(starter)

@@ -13,7 +13,7 @@ from condor_gpu_monitor.node.accounting.ownership import FOREIGN, evidence
 from condor_gpu_monitor.node.monitor.tracking.starter import STARTER_NAME
 from condor_gpu_monitor.node.monitor.tracking.tracer import OUTER_RUN, Tracer, starter_of
 from condor_gpu_monitor.node.runtime.log import Log
-from condor_gpu_monitor.node.runtime.loop import Lane, Loop
+from condor_gpu_monitor.node.runtime.loop import Loop, WorkerThread
 from condor_gpu_monitor.node.sampling.device_state import DeviceState
 from condor_gpu_monitor.node.snapshot import StaleContext
 
@@ -34,7 +34,7 @@ class StaleContexts:
         self.job_ids: dict[str, str] = {}  # by run
         self._loop, self._log, self._tracer, self._ledger = loop, log, tracer, ledger
         self._owners: dict[int, str] = {}
-        self._lane: Lane | None = None
+        self._lane: WorkerThread | None = None
 
     def note_run(self, run: str, job_id: str) -> None:
         self.job_ids[run] = job_id
@@ -88,7 +88,7 @@ class StaleContexts:
     def look_up_owners(self, origins: Iterable[Origin]) -> None:
         for uid in {origin.uid for origin in origins if origin.uid is not None} - self._owners.keys():
             self._owners[uid] = str(uid)
-            self._lane = self._lane or Lane(self._loop, self._log)
+            self._lane = self._lane or WorkerThread(self._loop, self._log)
             self._lane.submit("user names", partial(self._look_up, uid), key=str(uid))
 
     def _look_up(self, uid: int) -> None:

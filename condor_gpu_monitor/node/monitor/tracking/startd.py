@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from typing import TYPE_CHECKING
 
 from condor_gpu_monitor.common.host import clock, proc
 from condor_gpu_monitor.common.host.python import module_command
 from condor_gpu_monitor.common.model import ProcessId
 from condor_gpu_monitor.node.runtime.backoff import Backoff
 from condor_gpu_monitor.node.runtime.log import Log
-from condor_gpu_monitor.node.runtime.loop import Lane, Loop
+from condor_gpu_monitor.node.runtime.loop import Loop, WorkerThread
 from condor_gpu_monitor.node.sampling.inventory import Inventory
 from condor_gpu_monitor.node.startd.config import NodeConfig
 from condor_gpu_monitor.node.startd.discovery import cuda_properties, lacks_cuda_order
 from condor_gpu_monitor.node.startd.slots import Slots, query_slots
 from condor_gpu_monitor.node.startd.start_log import StartLog
-from condor_gpu_monitor.node.startd.tools import run_tool
+from condor_gpu_monitor.node.startd.tools import ToolError, run_tool
+
+if TYPE_CHECKING:
+    from condor_gpu_monitor.node.monitor.tracking.file_slots import FileSlots
 
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.1, 30.0
+# A startd that has refused us logs each further try, so those are this many seconds apart.
+_RETRY_REFUSAL = 300.0
+_REFUSAL = re.compile(r"\b(AUTHENTICATE|SECMAN):\d+:(?!.*[Tt]ime)")
 # An admin may wrap the monitor in a script or two.
 _MOST_WRAPPERS = 3
 
@@ -47,7 +54,7 @@ def opencl_properties(seconds: float = 30.0) -> dict[str, dict[str, str]]:
 
 
 class Startd:
-    """`on_answer(asked_at)` runs after each answer."""
+    """`on_answer(asked_at)` runs after each answer. `request_update(slot)` is as in `FileSlots`."""
 
     def __init__(
         self, loop: Loop, log: Log, process: ProcessId, config: NodeConfig, inventory: Inventory
@@ -56,7 +63,8 @@ class Startd:
         self.slots = Slots((), {}, {})
         self.start_log = StartLog(config.get("STARTD_LOG"))
         self.on_answer: Callable[[float], None] = lambda asked_at: None
-        self.lane = Lane(loop, log)
+        self.request_update: Callable[[str], None] = lambda slot: None
+        self.lane = WorkerThread(loop, log)
         self._loop, self._log, self._inventory = loop, log, inventory
         self._ids: list[str] = []
         self._described: set[str] = set()
@@ -64,11 +72,8 @@ class Startd:
         self._asked_again = False
         self._backoff = Backoff(2 * _SHORTEST_WAIT, _LONGEST_WAIT)
         self._not_before = 0.0
-        self._query: Callable[[Sequence[str]], Slots] = partial(query_slots, config, startd_pid=process.pid)
-        if not config.has_tools:
-            from condor_gpu_monitor.node.monitor.tracking.pilot import PilotSlots
-
-            self._query = PilotSlots(loop, log, process, config).query
+        self._refused_at: float | None = None
+        self._files: FileSlots | None = None
 
     @property
     def gpu_ids(self) -> list[str]:
@@ -88,6 +93,32 @@ class Startd:
         undescribed = [name for name in self._ids if name not in self._described]
         self.lane.submit("startd", lambda: self._query(undescribed), lambda s: self._take(s, asked_at))
 
+    def reconfigured(self) -> None:
+        """Its slots may have changed, and so may those whom it answers."""
+        self._refused_at = None
+        self.ask()
+
+    def _query(self, with_properties: Sequence[str]) -> Slots:
+        """It runs on the lane's thread."""
+        now = clock.now()
+        if self.config.has_tools and (self._refused_at is None or now - self._refused_at > _RETRY_REFUSAL):
+            try:
+                slots = query_slots(self.config, with_properties, startd_pid=self.process.pid)
+            except ToolError as error:
+                if not _REFUSAL.search(str(error)):
+                    raise
+                self._refused_at, cause = now, f"it refuses us, so jobs are found from their files: {error}"
+                self._loop.post(lambda: self._log.problem("startd access", cause))
+            else:
+                self._refused_at = None
+                self._loop.post(lambda: self._log.problem("startd access", None))
+                return slots
+        if self._files is None:
+            from condor_gpu_monitor.node.monitor.tracking.file_slots import FileSlots
+
+            self._files = FileSlots(self._loop, self._log, self.process, self.config, self.request_update)
+        return self._files.query(with_properties)
+
     def _take(self, slots: Slots | None, asked_at: float) -> None:
         self._asked_at = None
         # A startd that is starting up may not have written its address yet.
@@ -102,9 +133,9 @@ class Startd:
             self._described.update(slots.properties)
             self._inventory.learn_properties(slots.properties)
             if any(name.startswith("OCL") for name in slots.properties):
-                Lane(self._loop, self._log).submit("OpenCL", opencl_properties, self._take_properties)
+                WorkerThread(self._loop, self._log).submit("OpenCL", opencl_properties, self._take_properties)
             if lacks_cuda_order(slots.properties):
-                Lane(self._loop, self._log).submit(
+                WorkerThread(self._loop, self._log).submit(
                     "CUDA ids", lambda: cuda_properties(self.config), self._take_properties
                 )
         if not slots or self._asked_again or not self._described.issuperset(self._ids):

@@ -28,6 +28,8 @@ class Starter:
         self.job_leads_session = True
         self.run: RunAccount | None = None
         self.job_process: ProcessId | None = None  # while it lives
+        self.exited_pid: int | None = None  # of the job's process that ended last
+        self.read_exit_until = 0.0  # till when its log is searched for that one's exit code
         self.guessed = False  # the startd had not named the run's process
         self.latest: tuple[float, RunUsage] | None = None  # when its figures were last computed
         self.recorded_offset: float | None = None  # of the wall clock, when the store first got its run

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 
 from condor_gpu_monitor.common.host import clock, freezer, proc
-from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.accounting import limits
 from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.ledger import Ledger
@@ -75,7 +74,7 @@ class Suspensions:
         if starter.state is RunState.SUSPENDED:
             if now - watch.halted_at > limits.STALL_SECONDS:
                 # It may have worked for all this time.
-                run.mark(Reason.PARTIAL)
+                run.doubt_working_time()
             self._ledger.unsuspend(run, now)
             starter.take(RunEvent.CONTINUED)
             self._on_change(starter)
@@ -83,7 +82,7 @@ class Suspensions:
             now - run.claim.start
         ):
             # The startd has not said whether this was a suspension.
-            run.mark(Reason.PARTIAL)
+            run.doubt_working_time()
         watch.ran_at, watch.asked_at, watch.answered = now, None, False
 
     def take_answer(self, starter: Starter, suspended_since: int | None) -> None:
@@ -97,7 +96,7 @@ class Suspensions:
         if suspended_since:
             since = min(max(watch.ran_at, suspended_since - clock.wall_offset()), now)
             if now - since > _LATEST_NEWS + limits.average_slack(now - starter.run.claim.start):
-                starter.run.mark(Reason.PARTIAL)
+                starter.run.doubt_working_time()
             self._ledger.suspend(starter.run, since)
             starter.take(RunEvent.SUSPENDED)
             self._on_change(starter)

@@ -1,6 +1,6 @@
-"""The saved state. `format_1.json` was written by release 0.1.0.
+"""The saved state. `format_1.json` was written by release 0.1.0, and `format_2.json` by 25f1000.
 
-It has two runs of 100 s at 200 W, fully busy for the first 25 s, with a peak of 9000 MiB and an Xid 13.
+Each has two runs of 100 s at 200 W, fully busy for the first 25 s, with a peak of 9000 MiB and an Xid 13.
 The second one's GPU was lost for 10 s.
 """
 
@@ -17,7 +17,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from condor_gpu_monitor.common.model import Device, GpuProcess, Job, Origin, ProcessId, Reading, Span
+from condor_gpu_monitor.common.model import (
+    Device,
+    GpuProcess,
+    IdlePeriod,
+    Job,
+    Origin,
+    ProcessId,
+    Reading,
+    Span,
+)
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node.accounting.ledger import Ledger
 from condor_gpu_monitor.node.accounting.steps import steps_of
@@ -35,11 +44,13 @@ def encode(saved, lifetime="boot (7, 900.0)"):
     return state.encode(lifetime, saved.time, saved.not_before, *saved[4:])
 
 
-FORMAT_2 = encode(state.decode(FORMAT_1))
+FORMAT_2 = (Path(__file__).parent / "format_2.json").read_bytes()
 
 
-@pytest.mark.parametrize("content", [FORMAT_1, FORMAT_2], ids=["1", "2"])
-def test_a_run_goes_on_from_either_format(content):
+@pytest.mark.parametrize(
+    "content", [FORMAT_1, FORMAT_2, encode(state.decode(FORMAT_2))], ids=["1", "2", "ours"]
+)
+def test_a_run_goes_on_from_each_format(content):
     saved = state.decode(content)
     starter, ledger = saved.starters[0], Ledger()
     assert starter.slot.job == Job("ap#1.0#5", "1.0", "user1", "slot1_1")
@@ -76,10 +87,11 @@ def test_every_field_of_an_account_comes_back():
         numbers = [
             name for name, value in vars(part).items() if value is None or type(value) in (float, bool)
         ]
-        vars(part).update(dict.fromkeys(set(numbers) - {"last_part"}, 7.5))
+        vars(part).update(dict.fromkeys(set(numbers) - {"last_part", "mostly_idle"}, 7.5))
     run.holdings[0].course.add([Span(1000, 1200, 0.5)])
     run.holdings[0].course.see(9000, 1150)
     run.holdings[0].course.see(10, 1151)
+    run.holdings[0].mostly_idle = IdlePeriod(1, 2, 3, 4)
     run.mark("one-node")
     assert fields(state.decode(encode(saved)).starters[0].run) == fields(run)
 
@@ -151,3 +163,19 @@ def test_the_runs_of_a_startd_that_has_gone_reach_the_store_once(loop, tmp_path)
     )
     figures = [cut["attributes"][f"GPUs{name}Usage"] for name in ("Average", "Memory", "Reason")]
     assert figures == [0.25, 9000, "stops-early"]
+
+
+def test_the_store_has_each_run_once_whatever_the_clock_and_whoever_tells_of_it(loop, tmp_path):
+    keeper = Keeper(loop, loop.log, Settings(str(tmp_path)), required=True)
+    keeper.add_run(run(T0, T0 + 10), "7@5.00")
+    keeper.add_run(run(T0 + 3600.4, T0 + 3620), "7@5.00")
+    # The startd's history has that run, and the job's next one.
+    keeper.add_run(run(T0 + 3600, T0 + 3621), replace=False)
+    keeper.add_run(run(T0 + 3621, T0 + 3630), replace=False)
+    keeper.close()
+    keeper._recorder._thread.join()
+    with closing(sqlite3.connect(tmp_path / "history.db")) as store:
+        assert [end / 1000 - T0 for (end,) in store.execute("SELECT time FROM runs ORDER BY time")] == [
+            3620,
+            3630,
+        ]

@@ -5,7 +5,7 @@ import pytest
 from condor_gpu_monitor.common.host import clock, proc
 from condor_gpu_monitor.common.model import Device, GpuProcess, Origin, ProcessId
 from condor_gpu_monitor.node.monitor import start
-from condor_gpu_monitor.node.monitor.tracking.pilot import PilotSlots
+from condor_gpu_monitor.node.monitor.tracking.file_slots import FileSlots
 from condor_gpu_monitor.node.monitor.tracking.stale import StaleContexts
 from condor_gpu_monitor.node.monitor.tracking.tracer import OUTER_RUN, Tracer
 from condor_gpu_monitor.node.sampling.device_state import DeviceState
@@ -49,7 +49,7 @@ def test_only_what_the_pilots_own_jobs_leave_is_stale(loop, tree, run, is_stale)
 
 
 def test_a_starter_whose_ads_never_come_is_given_up(loop, tree, tmp_path, monkeypatch):
-    slots = PilotSlots(loop, loop.log, STARTD, NodeConfig({"EXECUTE": str(tmp_path)}))
+    slots = FileSlots(loop, loop.log, STARTD, NodeConfig({"EXECUTE": str(tmp_path)}), pytest.fail)
     monkeypatch.setattr(clock, "now", lambda: 100.0)
     assert slots.query(()).unread == [12]
     monkeypatch.setattr(clock, "now", lambda: 130.0)

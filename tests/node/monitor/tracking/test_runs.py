@@ -135,6 +135,61 @@ def test_a_checkpointing_job_is_one_run_and_is_not_final_once_it_goes_on(node):
     assert (figures["GPUsAverageUsage"], figures["GPUsMemoryUsage"]) == (pytest.approx(0.5, abs=0.02), 7000)
 
 
+def checkpointing_job(node):
+    node.config.knobs["STARTER_LOG"] = str(node.folder / "StarterLog")
+    job = node.start_job(0.0, 7000, wantftoncheckpoint=True, successcheckpointexitcode=85)
+    node.advance(5)
+    return job
+
+
+def exit_with(node, job, code, before=""):
+    node.end_process(job)
+    with (node.folder / "StarterLog.slot1_1").open("a") as log:
+        for line in filter(None, (before, f"Process exited, pid={job.pid}, status={code}")):
+            log.write(f"12/26/26 21:29:47 (pid:{job.starter}) {line}\n")
+
+
+@pytest.mark.parametrize(
+    ("code", "before", "final"), [(85, "", False), (0, "", True), (85, "ShutdownGraceful all jobs.", True)]
+)
+def test_figures_are_not_final_at_a_checkpoint(node, code, before, final):
+    job = checkpointing_job(node)
+    exit_with(node, job, code, before)
+    node.advance(0.1)
+    figures = job.figures()
+    assert (figures["GPUsDetailUsage"]["Final"], figures["GPUsReasonUsage"]) == (
+        final,
+        None if final else "stops-early",
+    )
+    node.advance(40)
+    assert final or "IdleSince" not in node.slot_ad()["GPUsDetailUsage"]
+
+
+@pytest.mark.parametrize(("ran_again", "reason"), [(False, None), (True, "partial")])
+def test_a_checkpointing_job_whose_last_process_no_monitor_saw(node, ran_again, reason):
+    job = checkpointing_job(node)
+    exit_with(node, job, 85 * ran_again)
+    node.advance(1)
+    state = node.kill_monitor()
+    if ran_again:
+        node.start_process(job, 0.9, 100)
+    node.advance(20)
+    if ran_again:
+        exit_with(node, job, 0)
+    node.start_monitor(state)
+    node.advance(1)
+    assert (job.figures()["GPUsDetailUsage"]["Final"], job.figures()["GPUsReasonUsage"]) == (True, reason)
+
+
+def test_a_job_keeps_its_gpu_when_a_reconfig_blanks_its_backfill_slot(node):
+    job = node.start_starter(backfillslot=True)
+    node.advance(1)
+    job.ad["assignedgpus"] = ""
+    node.start_process(job, 0.5, 1000)
+    node.advance(5)
+    assert node.end(job)["GPUsAverageUsage"] == pytest.approx(0.5, abs=0.02)
+
+
 @pytest.mark.parametrize(("by_htcondor", "average"), [(True, 1.0), (False, 14 / 24)])
 def test_only_htcondors_suspension_is_left_out(node, by_htcondor, average):
     job = node.start_job(busy=1.0)
