@@ -17,6 +17,7 @@ REPORTS = {
     "leases": "each lease beside the use of its GPUs",
     "cost": "a bill for used, idle and reserved time, and invoices",
     "capacity": "installed GPUs beside the demand for them: which are short, and which wasted",
+    "policy": "the jobs that the idle policy would have held, replayed over past runs",
     "html": "one page on the pool or on a job",
 }
 

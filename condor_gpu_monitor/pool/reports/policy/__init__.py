@@ -1,0 +1,1 @@
+"""`report policy`: the idle policy, replayed over past runs."""
