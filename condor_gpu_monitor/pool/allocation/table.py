@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
+from importlib.resources import files
 from typing import NamedTuple, Protocol
 
 from condor_gpu_monitor.common.inputs.times import month_start
@@ -55,6 +56,7 @@ class AllocationTable(NamedTuple):
     attributes: Sequence[str]  # the job attributes in the column `attributes`
     reservations: Sequence[Reservation]  # by their id in the table `reservations`
     has_reserved: bool  # False if leases have no rows, since runs on their GPUs may be missing
+    lease_warnings: Mapping[int, str]  # by lease; they are in the coverage's notes too
 
 
 @contextmanager
@@ -80,26 +82,28 @@ def allocation_table(
     leases = [lease for lease in leases if past.overlap(lease.start, lease.end)]
     with temporary_database() as database:
         if hasattr(history, "create_runs"):
-            is_small = history.create_runs(database, attributes)
+            has_few_runs = history.create_runs(database, attributes)
         else:
             history.timelines = True
             runs = history.runs(attributes)
-            is_small = load_runs(database, map(each_run, runs) if each_run else runs)
-        if is_small and len(leases) < FEW_LEASES:
+            has_few_runs = load_runs(database, map(each_run, runs) if each_run else runs)
+        is_small = bool(has_few_runs) and len(leases) < FEW_LEASES
+        if is_small:
             database.plan_quickly()
         _set_period(database, "period", period)
         database.set_variable("is_bounded", "BOOLEAN", period != Period())
-        database.execute_file(__package__, "sql/holdings.sql")
+        _create_views(database, "holdings", is_small)
         dated, has_suspensions = _survey_runs(database, leases, coverage)
         if charges or leases or has_suspensions:
             database.execute_file(__package__, "sql/sharing.sql")
-        reservations, certain = [], None
+        reservations, certain, crowded = [], None, {}
         if leases:
             certain = _certain_period(coverage, leases)
             outages = history.outages() if hasattr(history, "outages") else ()
             reservations = load_leases(database, leases, past, outages)
             database.execute_file(__package__, "sql/leases.sql")
-            coverage.notes += _crowding_warnings(database)
+            crowded = _crowding_warnings(database)
+            coverage.notes += crowded.values()
             if database.rows("SELECT 1 FROM holdings WHERE device IS NULL LIMIT 1"):
                 database.execute_file(__package__, "sql/unknown_devices.sql")
             database.execute_file(__package__, "sql/vacancies.sql")
@@ -110,8 +114,16 @@ def allocation_table(
         database.execute_file(__package__, "sql/dividing.sql")
         if database.rows("SELECT 1 FROM pieces LIMIT 1"):
             database.execute_file(__package__, "sql/apportioning.sql")
-        database.execute_file(__package__, "sql/allocations.sql")
-        yield AllocationTable(database, coverage, attributes, reservations, bool(certain or not leases))
+        _create_views(database, "allocations", is_small)
+        yield AllocationTable(
+            database, coverage, attributes, reservations, bool(certain or not leases), crowded
+        )
+
+
+def _create_views(database: Database, step: str, as_tables: bool) -> None:
+    """Runs a step. Few rows are quicker to store once than to plan again in each query that reads them."""
+    sql = files(__package__).joinpath(f"sql/{step}.sql").read_text(encoding="utf-8")
+    database.execute(sql.replace("CREATE VIEW", "CREATE TABLE") if as_tables else sql)
 
 
 def _set_period(database: Database, name: str, period: Period) -> None:
@@ -126,13 +138,13 @@ def _certain_period(coverage: Coverage, leases: Sequence[Lease]) -> Period | Non
     return coverage.certain()
 
 
-def _crowding_warnings(database: Database) -> list[str]:
+def _crowding_warnings(database: Database) -> dict[int, str]:
     crowded = "SELECT DISTINCT lease, machine FROM vacant_gpus WHERE may_be_crowded ORDER BY lease"
-    return [
-        f"lease {lease} is charged as if other people's jobs left its GPUs free, since "
+    return {
+        lease: f"lease {lease} is charged as if other people's jobs left its GPUs free, since "
         f"{machine} was not in the collector when it was entered or at a `lease apply`"
         for lease, machine in database.rows(crowded)
-    ]
+    }
 
 
 def _load_spans(database: Database, first: float, last: float, daily: bool, cuts: Iterable[float]) -> None:

@@ -30,7 +30,8 @@ from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.reports.grouping import Grouping
 
 ZERO = Decimal("0.00")
-MOST_ITEMS = 1000  # in one appendix; the cheaper ones share a line
+# The lines in one appendix, and in all of a bill's together. Beyond them, the cheapest items share a line.
+MOST_ITEMS, MOST_ITEMS_IN_ALL = 10_000, 250_000
 _KINDS = "used", "idle", "unmeasured", "reserved-idle", "energy"
 _QUANTUM = Decimal("0.0001")
 _NAME_KEYS = {"owner": owner_key, "group": group_key, "project": project_key}
@@ -47,6 +48,7 @@ _LINE_COLUMNS = [
 ]
 _APPENDIX_COLUMNS = [
     Column("Item", "ITEM"),
+    Column("Owner", "OWNER", missing=""),
     Column("Since", "FROM", missing=""),
     Column("Until", "UNTIL", missing=""),
     Column("GPUHours", "GPU-HOURS", hours, ""),
@@ -81,6 +83,7 @@ class AppendixLine(Struct, array_like=True, gc=False):
     item: str
     amount: Decimal
     hours: MaybeFloat = None
+    owner: MaybeText = None
     since: MaybeText = None
     until: MaybeText = None
 
@@ -173,6 +176,7 @@ class IssuedBill(Struct):
             appendix = [
                 {
                     "Item": it.item,
+                    "Owner": it.owner,
                     "Since": it.since,
                     "Until": it.until,
                     "GPUHours": it.hours,
@@ -253,17 +257,27 @@ def issue(
     general = ["this invoice is partial: the history has gaps"] * bool(table.coverage.gaps)
     general += ["jobs that were still in the queue are not on it"] * (not table.coverage.has_queue)
     general += ["leases are not on it"] * (not table.has_reserved)
-    of_runs = warnings_by(table.database, *bill.by_payer.sql(table)) if issued.payer in issued.by else {}
-    of_runs = {bill.by_payer.decoded([payer])[0]: found for payer, found in of_runs.items()}
+    warnings = _warnings_by_payer(bill, table) if issued.payer in issued.by else {}
     payers = sorted(issued.rows_by_payer().items(), key=lambda it: (str(it[0]), repr(it[0])))
     for number, (payer, rows) in enumerate(payers, 1):
         has_tiers = any(len(it.rate.tiers) > 1 for row in rows for it in bill.charges.get(tuple(row.key), ()))
-        own = [*of_runs.get(payer, ()), *bill.cautions.get(payer, ())]
+        own = [*warnings.get(payer, ()), *bill.cautions.get(payer, ())]
         own += [PRORATED] * (has_tiers and bill.pricing.prorated)
         issued.invoices.append(
             Invoice(payer, f"{'draft-' * is_draft}{issued.name}-{number:04}", [*general, *own], [])
         )
     return issued
+
+
+def _warnings_by_payer(bill: Bill, table: AllocationTable) -> dict[Any, list[str]]:
+    """The table's warnings about each payer's own runs and leases."""
+    [payer] = bill.by_payer.sql(table)
+    found = warnings_by(table.database, payer)
+    leased = f"SELECT DISTINCT {payer}, lease FROM allocations WHERE reserved > 0 ORDER BY lease"
+    for value, lease in table.database.rows(leased) if table.lease_warnings else ():
+        if lease in table.lease_warnings:
+            found.setdefault(value, []).append(table.lease_warnings[lease])
+    return {bill.by_payer.decoded([value])[0]: sentences for value, sentences in found.items()}
 
 
 def _row(key: Sequence[Any], charges: Sequence[Charge]) -> BillRow:
@@ -307,22 +321,22 @@ def add_appendices(issued: IssuedBill, bill: Bill, table: AllocationTable) -> No
             SELECT * EXCLUDE (global_job_id), row_number() OVER (
                 PARTITION BY payer ORDER BY lease ISNULL, cost DESC, hash(global_job_id, lease)) AS rank
             FROM items)
-        SELECT payer, 0 AS others, job_id, schedd, lease, since, until, hours, cost
+        SELECT payer, 0 AS others, job_id, schedd, lease, owner, since, until, hours, cost
         FROM ranked WHERE rank < $1
         UNION ALL
-        SELECT payer, count(*), NULL, NULL, NULL, min(since), max(until), fsum(hours), sum(cost)
+        SELECT payer, count(*), NULL, NULL, NULL, NULL, min(since), max(until), fsum(hours), sum(cost)
         FROM ranked WHERE rank >= $1 GROUP BY payer
         ORDER BY payer, others, lease, since, job_id""",
-        MOST_ITEMS,
+        max(min(MOST_ITEMS, MOST_ITEMS_IN_ALL // max(len(issued.invoices), 1)), 2),
     )
     for payer, own in groupby(items, itemgetter(0)):
         lines, so_far = found[bill.by_payer.decoded([payer])[0]], ZERO
-        for _, count, *ids, since, until, held, cost in own:
+        for _, count, *ids, owner, since, until, held, cost in own:
             # Rounding the running sum keeps many small amounts from drifting.
             amount, so_far = cents(so_far + cost) - cents(so_far), so_far + cost
             name = f"{count:,} more, none of which cost more" if count else item_name(*ids)
             times = (it and show_time(it) for it in (since, until))
-            lines.append(AppendixLine(name, amount, held, *times))
+            lines.append(AppendixLine(name, amount, held, owner, *times))
     rows = issued.rows_by_payer()
     for invoice in issued.invoices:
         carried = (it for it in issued.adjustments if it.payer == invoice.payer)

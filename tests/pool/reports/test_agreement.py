@@ -138,7 +138,7 @@ def some_pool(rng, command):
         if (number, hour) in leased:
             owed[leased[number, hour]] += left * reserved_price
             vacant += left
-    return [*ads, job(99, at=47, hours=2, gpus=[])], owed, vacant
+    return [*ads, job(99, at=49, gpus=[])], owed, vacant
 
 
 @pytest.mark.parametrize("seed", range(2))

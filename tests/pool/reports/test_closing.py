@@ -96,9 +96,10 @@ def test_lost_records_are_no_change_and_a_period_is_closed_only_once(command, co
 
 def test_an_invoice_has_its_payer_s_cautions_and_an_appendix_that_adds_up(command, monkeypatch):
     monkeypatch.setattr(invoice, "MOST_ITEMS", 6)
-    command.lease("user1", "GPU-00000009", "2026-03-01", "2026-03-01T03:00")
+    times = "--start", "2026-03-01", "--expires", "2026-03-01T03:00"
+    command("lease", "add", "--owner=user1", "--reason=test", "--machine=node2", "--count=1", *times)
     ads = [job(n, hours=1 + n / 7, gpus=[gpu(1 / 3, n)]) for n in range(1, 9)]
-    ads.append(job(9, "user2", hours=10, CumulativeSuspensionTime=3600))
+    ads.append(job(9, "user2", hours=10, CumulativeSuspensionTime=3600, LastRemoteHost="slot1@node2"))
     result = bill(command, ads, "Model,PerHour,FreeHours\n*,0.333,2\n", "--invoice-dir", "out")
     own, other = (pages(command.folder / "out")[f"user{n}.html"] for n in (1, 2))
     appendix = own.partition("Appendix")[2]
@@ -107,4 +108,31 @@ def test_an_invoice_has_its_payer_s_cautions_and_an_appendix_that_adds_up(comman
     assert amounts[-1] == Decimal("0.01")  # 1.278, 2.556 and 0.875 are each rounded up.
     assert all(it in appendix for it in ("job 8.0 on ap1", "lease 1", "4 more")) and "job 9.0" not in own
     assert "1.00 GPU-hours were spent suspended" in other and "suspended" not in own
+    assert "Lease 1 is charged as if" in own and "ease 1" not in other
     assert "draft-2026-03-01-0001" in own
+
+
+FORMAT_1 = """{"format":1,"since":1772323200.0,"until":1775001600.0,
+"local_period":["2026-03-01T00:00:00","2026-04-01T00:00:00"],"closed":1775088000.0,"time_zone":"UTC",
+"rates":[{"name":"*","line":2,"model":"*","profile":null,"since":null,"until":null,"prices":["2","2","2","1"],
+"tiers":[["0",["2","2","2","1"]]],"per_kwh":"0","grams_per_kwh":null}],
+"leases":[],"statement":"Covers March.","gaps":[],"notes":["a note"],
+"bill":{"name":"2026-03","period":"March","by":["owner"],"roll_up":null,"payer":"owner","currency":"EUR",
+"has_co2":false,"adjustments":[],"rows":[{"key":["user1"],"costs":{"CostUsed":"6.00","CostIdle":"0.00",
+"CostUnmeasured":"0.00","CostReservedIdle":"0.00","CostEnergy":"0.00","CostTotal":"6.00"},
+"quantities":{"GPUHoursUsed":3.0,"GPUHoursIdle":0.0,"GPUHoursUnmeasured":0.0,"GPUHoursReservedIdle":0.0,
+"GPUHoursCharged":3.0,"EnergyKWh":0.0,"CO2Kg":0.0},"lines":[{"Kind":"used","Quantity":"3.0000","Rate":"2.00",
+"Amount":"6.00","Item":"any GPU","Terms":null,"Unit":"GPU-hour"}]}],
+"invoices":[{"payer":"user1","number":"2026-03-0001","cautions":["a caution"],
+"appendix":[["job 1.0 on ap1","6.00",3.0,"user1","morning","noon"]]}]}}"""
+
+
+def test_a_bill_of_the_first_format_opens_with_no_history(command):
+    (command.folder / "archive/bills").mkdir(parents=True)
+    command.file(FORMAT_1, "archive/bills/2026-03.json")
+    result = command("report", "cost", *MARCH, "--archive", "archive", "--json", "--invoice-dir", "out")
+    assert result.by("Owner", "CostTotal", "Currency", "Invoice") == {
+        "user1": ("6.00", "EUR", "2026-03-0001")
+    }
+    page = pages(command.folder / "out")["user1.html"]
+    assert all(text in page for text in ("A caution", "job 1.0 on ap1", "noon", "3.0000", "6.00 EUR"))

@@ -25,7 +25,6 @@ def hours_by(command, report, *options):
     return {tuple(row.values())[:count]: row[field] for row in rows}
 
 
-@pytest.mark.parametrize("report", ["usage", "cost", "capacity"])
 @pytest.mark.parametrize(
     "options, expected",
     [
@@ -37,8 +36,15 @@ def hours_by(command, report, *options):
         ("--by group --roll-up", {("physics",): 14, ("physics2",): 1}),
     ],
 )
-def test_each_report_takes_any_keys(command, report, options, expected):
-    assert hours_by(command, report, *options.split()) == expected
+def test_any_keys(command, options, expected):
+    assert hours_by(command, "usage", *options.split()) == expected
+
+
+@pytest.mark.parametrize("report", ["cost", "capacity"])
+@pytest.mark.parametrize("keys", ["owner,project,month,schedd,outcome,queue", "group,gpu,model,RequestGPUs"])
+def test_each_report_takes_the_keys_of_usage(command, report, keys):
+    options = "--by", keys, "--roll-up"
+    assert hours_by(command, report, *options) == hours_by(command, "usage", *options)
 
 
 def test_subgroups_add_up_to_their_parents_and_count_once_in_the_total(command):

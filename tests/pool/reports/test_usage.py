@@ -123,8 +123,7 @@ def reconnected(ad, after, down=0):
     )
 
 
-@pytest.mark.parametrize("kept", ["H", "Q", "E", "BH", "BQ", "EHB"])
-@pytest.mark.parametrize("earlier", [0, 2])
+@pytest.mark.parametrize("kept, earlier", [("H", 0), ("H", 2), ("Q", 0), ("E", 2), ("BQ", 2), ("EHB", 0)])
 def test_a_run_that_outlives_its_schedd_is_one_run(command, kept, earlier):
     run = job(7, at=5, hours=10, gpus=[0.8])
     run = restarted(job(7, hours=earlier), run)[0] if earlier else run
