@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import argparse
 import math
+import shutil
+import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from condor_gpu_monitor.cli.pool import report_options as options
 from condor_gpu_monitor.cli.pool.report_output import print_item, print_report, warn
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.tables.text import printable
 from condor_gpu_monitor.common.tables.writers import write_table
+from condor_gpu_monitor.pool.allocation.database import no_room
+from condor_gpu_monitor.pool.allocation.table import allocation_table
 from condor_gpu_monitor.pool.history.coverage import Period
+from condor_gpu_monitor.pool.reports.capacity.figures import PeriodFigures
 from condor_gpu_monitor.pool.reports.capacity.inventory import inventory_of
-from condor_gpu_monitor.pool.reports.capacity.review import CapacityReview, period_before
+from condor_gpu_monitor.pool.reports.capacity.matching import Spellings
+from condor_gpu_monitor.pool.reports.capacity.report import capacity_table, installed_statement, period_before
 from condor_gpu_monitor.pool.reports.capacity.verdict import RULES
 from condor_gpu_monitor.pool.reports.capacity.views import conclusions, narrow_tables
-from condor_gpu_monitor.pool.reports.sources import Sources, read_through
+from condor_gpu_monitor.pool.reports.sources import Sources
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,36 +40,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     now = time.time()
-    period, grouping, before = options.period_of(arguments, now), options.grouping_of(arguments), None
+    period, grouping, earlier = options.period_of(arguments, now), options.grouping_of(arguments), None
     if arguments.compare:
-        if not -math.inf < period.since < now or grouping.unit:
+        if not -math.inf < period.since < now or {"day", "month"} & set(grouping.names):
             raise UserError("--compare needs a --since in the past, and no --by day or month")
-        before = period_before(
+        earlier = period_before(
             period if math.isfinite(period.until) else Period(period.since, math.ceil(now))
         )
     # Beside files, --pool names the collector that knows the installed GPUs.
     sources = options.sources_of(arguments, both=True)
-    history = sources.history(period._replace(since=(before or period).since))
-    inventory, notes = options.inventory_of(arguments), history.coverage.notes
+    inventory, notes = options.inventory_of(arguments), list[str]()
     if not inventory and sources.pool.label:
         slots = Sources(sources.pool, ask_startds=False).slots_if_any(notes)
         inventory = inventory_of(slots) if slots else None
-    leases = sources.leases_to_count(options.leases_of(arguments), notes)
-    review = CapacityReview(grouping, period, inventory, leases, before)
-    coverage = read_through(history, review, extra=grouping.attributes)
-    table = review.table(coverage)
-    statement = f"{coverage.statement()} {review.statement()}".strip()
+    leases, spellings = sources.leases_to_count(options.leases_of(arguments), notes), Spellings()
+
+    def read(sources: Sources, period: Period) -> PeriodFigures:
+        history, daily = sources.history(period), "day" in grouping.names
+        with allocation_table(history, leases, attributes=grouping.attributes, daily=daily, now=now) as table:
+            return PeriodFigures(table, grouping, inventory, spellings)
+
+    with _rereadable(sources) if earlier else nullcontext(sources) as sources:
+        figures, before = read(sources, period), read(sources, earlier) if earlier else None
+    table, coverage = capacity_table(figures, before), figures.coverage
+    coverage.notes += notes
+    statement = f"{coverage.statement()} {installed_statement(figures)}".strip()
     if arguments.form != "text" or not table.rows:
         print_report(table, arguments.form, statement, coverage)
         return 0
-    warn([*coverage.gaps, *notes])
-    for part in narrow_tables(review, table):
+    warn([*coverage.gaps, *coverage.notes])
+    for part in narrow_tables(table, figures, before):
         print(f"{printable(part.title)}\n")
         write_table(part, "text")
         print()
     print("Conclusions\n")
-    for name, verdict, reasons in conclusions(review, table):
+    for name, verdict, reasons in conclusions(table, figures, before):
         print_item(f"{name}: {verdict}. {reasons}")
     print_item(f"The rules. {RULES}")
     print(f"\n{printable(statement)}")
     return 0
+
+
+@contextmanager
+def _rereadable(sources: Sources) -> Iterator[Sources]:
+    """The sources with a temporary copy in place of each pipe, since each period reads the files itself."""
+    with ExitStack() as cleanup:
+        files = list(dict.fromkeys(sources.files))
+        for number, path in enumerate(files):
+            if path == "-" or Path(path).is_fifo():
+                try:
+                    copy = cleanup.enter_context(NamedTemporaryFile(prefix="piped-history-"))
+                    with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as pipe:
+                        shutil.copyfileobj(pipe, copy)
+                    copy.flush()
+                except OSError as error:
+                    raise no_room(error.strerror) from None
+                files[number] = copy.name
+        yield sources._replace(files=files)

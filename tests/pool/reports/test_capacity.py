@@ -172,3 +172,65 @@ def test_the_collector_s_gpus_count_once_each():
     parent, child = slot("slot1@node1", "GPU-1,GPU-1,GPU-2"), slot("slot1_1@node1", "GPU-2")
     pilots = [slot(f"slot1@glidein_{n}@node1", "CUDA0") for n in range(2)]
     assert [(row.model, row.gpus) for row in inventory_of([parent, child, *pilots]).rows] == [(A100, 1)] * 4
+
+
+def test_each_compared_period_stands_alone(command):
+    command.lease("user2", "GPU-00000001", "2026-02-28T20:00", "2026-03-01T10:00")
+    first = job(1, at=-30, gpus=[])
+    (row, _) = review(command, [first, waited(0, 2, hours=20, gpus=[0.9])], *DAY_ONE, "--compare").json
+    assert (row["GPUHoursReservedIdle"], row["GPUHoursReservedIdleBefore"]) == (10, 4)
+    rotated = [job(5000, at=-3, gpus=[]), waited(0, 5001, hours=20, gpus=[0.9])]
+    result = review(command, rotated, *DAY_ONE, "--compare")
+    assert result.json[0]["Verdict"] == "enough" and "PARTIAL" not in result.err
+    assert "in the period before, the history of ap1 reaches back only" in result.err
+
+
+def test_a_piped_history_is_compared_too(command, monkeypatch):
+    saved = command.folder / command.file([job(1, at=-10, hours=30), LATER])
+    with saved.open() as pipe:
+        monkeypatch.setattr("sys.stdin", pipe)
+        (row,) = command("report", "capacity", "--history-file", "-", "--json", *DAY_ONE, "--compare").json
+    assert (row["GPUHoursAllocated"], row["GPUHoursAllocatedBefore"]) == (20, 10)
+
+
+def test_by_gpu_lists_every_installed_one(command):
+    result = review(command, [job(1, hours=6)], *DAY_ONE, "--by", "gpu")
+    assert result.by("GPU", "GPUHoursInstalled", "Occupancy") == {
+        "GPU-00000000": (24, 0.25),
+        "#2@node1": (24, 0),
+        "#1@node2": (24, 0),
+    }
+    replaced = [job(n, at=n, gpus=[gpu(0.5, n)]) for n in range(1, 4)]
+    assert review(command, replaced, *DAY_ONE, "--by", "gpu").by("GPU", "GPUHoursInstalled")["any@node1"] == (
+        48,
+    )
+
+
+def test_hours_before_a_machine_s_date_are_unlisted(command):
+    inventory = "Machine,Model,Count,From\nnode1,A100,4,2026-03-01 06:00\n"
+    result = review(command, [job(1, hours=15)], inventory=inventory)
+    assert result.by("Model", "GPUHoursUnlisted", "Occupancy", "Verdict") == {A100: (6, 9 / 72, "unknown")}
+    assert "such as node1, or not for that time" in result.err
+
+
+def test_fewer_gpus_are_advised_only_where_the_data_can_bear_it(command):
+    ads = [waited(0, 1)]
+    misspelt = review(command, ads, inventory="Machine,Model,Count\ngpu01-04,A100,4\ngpu05-08,T4,4\n")
+    assert misspelt.by("Model", "Verdict") == {A100: ("unknown",), "T4": ("unknown",)}
+    hours = "--since", "2026-03-01", "--until", "2026-03-01T05:00"
+    assert "Less than a day" in review(command, ads, *hours).json[0]["Conclusion"]
+    command.lease("user2", "GPU-00000001", "2026-03-01", "2026-03-02")
+    assert "Leases kept other jobs off" in review(command, ads).json[0]["Conclusion"]
+
+
+def test_totals_have_the_waits_of_all_their_jobs(command):
+    groups = "physics.a", "physics.a", "physics.b", "biology"
+    ads = [waited(n, n, at=n, AcctGroup=group) for n, group in enumerate(groups, 1)]
+    lines = review(command, ads, *DAY_ONE, "--by", "group", form=()).out.split("Demand")[1].splitlines()[:10]
+    waits = {line[:14].strip(): line.split()[-4:-1] for line in lines if line.startswith(("all of", "TOTAL"))}
+    assert waits == {"all of physics": ["3", "2h", "3h"], "TOTAL": ["2h", "30m", "4h"]}
+
+
+def test_an_owner_s_peak_includes_a_gpu_that_another_pays_for(command):
+    ads = [job(1, hours=9), job(2, "user2", at=1, detail={"Backfill": True})]
+    assert review(command, ads, "--by", "owner").by("Owner", "PeakGPUs") == {"user1": (1,), "user2": (1,)}

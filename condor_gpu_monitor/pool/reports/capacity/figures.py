@@ -1,74 +1,258 @@
-"""The sums behind one row of the capacity report."""
+"""The sums behind the capacity report's rows, for one period."""
 
 from __future__ import annotations
 
 import math
-from array import array
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, time, timedelta
 from typing import Any
 
-import numpy
-
+from condor_gpu_monitor.common.inputs.times import month_start
 from condor_gpu_monitor.common.tables.columns import Row, to_hours
-from condor_gpu_monitor.pool.reports.accounts import Sums
-from condor_gpu_monitor.pool.reports.capacity.fit import Room
-from condor_gpu_monitor.pool.reports.capacity.peak import Peak
+from condor_gpu_monitor.pool.allocation.table import AllocationTable
+from condor_gpu_monitor.pool.history.coverage import Period
+from condor_gpu_monitor.pool.history.run import part_of_device
+from condor_gpu_monitor.pool.reports.capacity.inventory import Installed, Inventory
+from condor_gpu_monitor.pool.reports.capacity.matching import (
+    InventoryMatcher,
+    Match,
+    SeenGpu,
+    Spellings,
+    counts_over_time,
+)
+from condor_gpu_monitor.pool.reports.grouping import Grouping
+
+HEADROOM = 1.1  # on a run's peak memory
+_HAS_SLICES = re.compile(r"\b(A30|[AH][128]00|H20|G?[BH][23]00|RTX PRO [56]000|MI3\d\d[AX])\b", re.IGNORECASE)
+_KEYS_OF_A_GPU = {"model", "machine", "gpu", "day", "month"}
+_KIND = "kind_of(machine, model, profile, share, part, gpu_id)"
+_SUMS = "used", "idle", "unmeasured", "reserved", "unlisted", "sized", "in_slice", "in_smaller"
+RowKey = tuple[Any, ...]
 
 
+@dataclass
 class Figures:
-    """Seconds are of whole GPUs."""
+    """One row's sums. `seconds` are of whole GPUs, under the names in `_SUMS` and `installed`."""
 
-    def __init__(self) -> None:
-        self.installed = self.used = self.idle = self.unmeasured = self.reserved = self.unlisted = 0.0
-        self.most_installed = Peak()
-        self.peak, self.waits = Peak(), array("d")
-        self.rooms: set[Room] = set()
-        self._sized = self._in_slice = self._in_smaller = 0.0
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    waits: Sequence[Any] = (0, None, None)  # their number, median and 95th percentile
+    models: Iterable[str | None] = ()  # of the whole GPUs that were held
+    peak: float = 0.0
+    most_installed: float = 0.0
 
-    def add_stays(self, waits: Any, sized: float, in_slice: float, in_smaller: float) -> None:
-        """An array of their waits, and their sums of `seconds_fitting`."""
-        self.waits.frombytes(waits[waits >= 0].tobytes())
-        self._sized += sized
-        self._in_slice += in_slice
-        self._in_smaller += in_smaller
 
-    def add_sums(self, sums: Sums, weight: float, listed: bool) -> None:
-        self.used += sums.used * weight
-        self.idle += sums.idle * weight
-        self.unmeasured += (sums.unmeasured + sums.suspended) * weight
-        self.reserved += sums.reserved * weight
-        if not listed:
-            self.unlisted += (sums.used + sums.idle + sums.unmeasured + sums.suspended) * weight
+class PeriodFigures:
+    """Reads an allocation table into `by_key`, and the totals' waits. It keeps no hold on the table."""
 
-    def absorb(self, other: Figures) -> None:
-        """For totals. Peaks don't add up, and are left out."""
-        for name, value in vars(other).items():
-            if isinstance(value, float):
-                setattr(self, name, getattr(self, name) + value)
-        self.waits += other.waits
-        self.rooms |= other.rooms
+    def __init__(
+        self, table: AllocationTable, grouping: Grouping, inventory: Inventory | None, spellings: Spellings
+    ) -> None:
+        self.grouping, self.inventory, self.coverage = grouping, inventory, table.coverage
+        self.has_reserved = table.has_reserved
+        self.by_key: defaultdict[RowKey, Figures] = defaultdict(Figures)
+        self.unlisted: set[str] = set()  # the machines and models that the inventory lacks at some time
+        self._memories: dict[str | None, float] = {}  # MiB, by model
+        matcher = self._create_kinds(table, spellings)
+        self.has_installed = (
+            bool(inventory)
+            and set(grouping.names) <= _KEYS_OF_A_GPU
+            and self.period.since < self.period.until
+        )
+        self._add_held(table)
+        if inventory and self.has_installed:
+            self._add_installed(table, [(*matcher.names(row), row) for row in inventory.rows])
 
-    def row(self, has_installed: bool, has_reserved: bool) -> Row:
-        measured, waits = self.used + self.idle, numpy.sort(self.waits)
-        allocated = measured + self.unmeasured
-        smaller = {room.smaller for room in self.rooms if room.smaller}
-        has_slices = any(room.in_slice > 0 for room in self.rooms)
-        occupancy = (allocated - self.unlisted) / self.installed if self.installed else None
+    def _create_kinds(self, table: AllocationTable, spellings: Spellings) -> InventoryMatcher:
+        """Matches each kind of GPU on each machine with the inventory. Sets `period` and `is_whole`."""
+        database, coverage, inventory = table.database, table.coverage, self.inventory
+        found = database.rows(
+            f"""CREATE OR REPLACE MACRO {_KIND} AS
+                hash([machine, model, profile, if(model IS NULL, gpu_id, NULL)], [share, part]);
+            SELECT {_KIND}, machine, model, profile, share, part, if(model IS NULL, gpu_id, NULL),
+                min(memory_total), count(run) > 0, min(since) FILTER (started > 0),
+                max(until) FILTER (started > 0), bool_and(selected OR run IS NULL)
+            FROM allocations GROUP BY ALL ORDER BY 2, 3"""
+        )
+        self.is_whole = not coverage.gaps and coverage.certain() is not None and all(it[-1] for it in found)
+        complete, (since, until) = coverage.complete() or Period(math.inf, -math.inf), coverage.period
+        self.period = Period(
+            since if math.isfinite(since) else min([complete.since, *filter(None, (it[-3] for it in found))]),
+            until if math.isfinite(until) else max([complete.until, *filter(None, (it[-2] for it in found))]),
+        )
+        kinds = []
+        for kind, machine, model, profile, share, part, gpu_id, memory, has_runs, first, last, _ in found:
+            # A running job's ad, or one from a node with the stock monitor, may give only its GPU's id.
+            if known := inventory and inventory.devices.get(gpu_id):
+                model, profile, share, part = known.model, known.profile, known.share, part_of_device(known)
+            kinds.append((kind, SeenGpu(machine, model, profile), share, part, memory, has_runs, first, last))
+        seen = [it[1] for it in kinds if it[5]]
+        matcher = InventoryMatcher(inventory.rows if inventory else (), seen, spellings)
+        matches = {gpu: matcher.match(gpu) for gpu in {it[1] for it in kinds}}
+        for _, gpu, share, _, memory, _, first, last in kinds:
+            match = matches[gpu]
+            if memory and match.model and share == 1 and not gpu.profile:
+                self._memories[match.model] = min(memory, self._memories.get(match.model, math.inf))
+            if first and sum(it.overlap(first, last) for it in match.listed) < last - first - 1:
+                self.unlisted.add(gpu.model if gpu.model and matcher.lacks_model(gpu) else gpu.machine or "")
+        database.create_table(
+            "kinds",
+            "kind UBIGINT, machine TEXT, model TEXT, weight DOUBLE, slice_memory DOUBLE, "
+            "smaller_memory DOUBLE, periods JSON",
+            (self._kind_row(kind, gpu, matches[gpu], share, part) for kind, gpu, share, part, *_ in kinds),
+        )
+        return matcher
+
+    def _kind_row(self, kind: int, gpu: SeenGpu, match: Match, share: float, part: float) -> Sequence[Any]:
+        limits = self._memory_limits(match.model)[:2] if share == 1 and not gpu.profile else (None, None)
+        periods = [{"since": max(it.since, 0), "until": min(it.until, 1e18)} for it in match.listed]
+        is_always = list(match.listed) == [Period()]
+        weight = part if match.is_slice else share
+        return str(kind), match.machine, match.model, weight, *limits, None if is_always else periods
+
+    def _memory_limits(self, model: str | None) -> tuple[float, float, str | None]:
+        """The most MiB that fit half of the model, and the model with the next less memory, and its name.
+
+        A limit is -1 where there is no such slice or model.
+        """
+        if not model or model not in self._memories:
+            return -1, -1, None
+        own = self._memories[model]
+        # Boards that are sold as the same size differ by a few percent.
+        less = [(memory, name) for name, memory in self._memories.items() if memory < 0.8 * own]
+        memory, smaller = max(less, default=(-HEADROOM, None))
+        return own / 2 / HEADROOM if _HAS_SLICES.search(model) else -1, memory / HEADROOM, smaller
+
+    def _add_held(self, table: AllocationTable) -> None:
+        database, grouping = table.database, self.grouping
+        keys = grouping.sql(table)
+        cells = ", ".join(f"key_{number} := {key}" for number, key in enumerate(keys))
+        texts = ", ".join(f"{key}::TEXT" for key in keys)
+        database.execute_file(__package__, "capacity.sql")
+        for _, *sums, jobs, median, slow, models, values, peak in database.stream(
+            f"""WITH keyed AS NOT MATERIALIZED (
+                SELECT *, struct_pack({cells}) AS cells, hash([{texts}]) AS key FROM matched)
+            FROM capacity_sums('keyed') LEFT JOIN capacity_peaks('keyed') USING (key)"""
+        ):
+            seconds = defaultdict(float, zip(_SUMS, sums))
+            key = grouping.decoded(list(values.values()))
+            self.by_key[key] = Figures(seconds, (jobs, median, slow), models or (), peak or 0.0)
+        # Percentiles don't add up, so each total needs its own. Only a group has subtotals.
+        place = grouping.names.index("group") if "group" in grouping.names else None
+        totals = [list(self.by_key), *(members for _, members in grouping.families(self.by_key))]
+        self._total_waits: dict[frozenset[RowKey], Sequence[Any]] = {}
+        if len(self.by_key) > 1:
+            members = {
+                (n, None if place is None else key[place]) for n, it in enumerate(totals) for key in it
+            }
+            database.create_table("totals", "total INT, member TEXT", members)
+            for number, *waits in database.stream(
+                f"""SELECT total, count(wait), median(wait), quantile_disc(wait, 0.95) FROM allocations
+                JOIN totals ON member IS NOT DISTINCT FROM {"NULL" if place is None else keys[place]}
+                WHERE selected GROUP BY total"""
+            ):
+                self._total_waits[frozenset(totals[number])] = waits
+
+    def _add_installed(self, table: AllocationTable, rows: list[tuple[Any, Any, Installed]]) -> None:
+        """Adds the installed hours of the rows, each of which comes with its machine's and model's names."""
+        names, parts = self.grouping.names, defaultdict(list)
+        if "gpu" in names:
+            rows = _with_gpu_names(table, rows)
+        for machine, model, row in rows:
+            values = {"machine": machine, "model": model, "gpu": row.gpu}
+            parts[tuple(map(values.get, names))].append((row.during, row.gpus))
+        spans = list(_local_spans(self.period, names))
+        for key, counts in parts.items():
+            for during, gpus in counts_over_time(counts):
+                for span, dates in spans:
+                    if seconds := during.overlap(*span):
+                        figures = self.by_key[tuple(dates.get(name, it) for name, it in zip(names, key))]
+                        figures.seconds["installed"] += gpus * seconds
+                        figures.most_installed = max(figures.most_installed, gpus)
+
+    def row(self, keys: Iterable[RowKey]) -> Row:
+        """The fields of one row, or of the total of several, in which the peaks mean nothing."""
+        found = {key: self.by_key[key] for key in keys if key in self.by_key}
+        seconds: defaultdict[str, float] = defaultdict(float)
+        for part in found.values():
+            for name, amount in part.seconds.items():
+                seconds[name] += amount
+        first, with_waits = (
+            next(iter(found.values()), Figures()),
+            [it for it in found.values() if it.waits[0]],
+        )
+        waits = with_waits[0].waits if with_waits else Figures.waits
+        if len(with_waits) > 1:
+            held = {key for key, it in found.items() if "used" in it.seconds}
+            waits = self._total_waits[frozenset(held)]
+        limits = [self._memory_limits(model) for part in found.values() for model in part.models]
+        smaller = {name for _, _, name in limits if name}
+        measured, installed = seconds["used"] + seconds["idle"], seconds["installed"]
+        allocated = measured + seconds["unmeasured"]
+
+        def hours(name: str, is_known: object = True) -> float | None:
+            return to_hours(seconds[name]) if is_known else None
+
         return {
-            "GPUHoursInstalled": to_hours(self.installed) if has_installed else None,
+            "GPUHoursInstalled": hours("installed", self.has_installed),
             "GPUHoursAllocated": to_hours(allocated),
-            "GPUHoursUsed": to_hours(self.used),
-            "GPUHoursIdle": to_hours(self.idle),
-            "GPUHoursUnmeasured": to_hours(self.unmeasured),
-            "GPUHoursReservedIdle": to_hours(self.reserved) if has_reserved else None,
-            "GPUHoursUnlisted": to_hours(self.unlisted) if has_installed else None,
-            "Occupancy": None if occupancy is None else round(occupancy, 6),
-            "Utilization": round(self.used / measured, 6) if measured else None,
-            "GPUsInstalled": self.most_installed.highest() if has_installed else None,
-            "PeakGPUs": self.peak.highest(),
-            "Jobs": len(waits),
-            "WaitMedian": float(numpy.median(waits)) if self.waits else None,
-            "WaitP95": float(waits[math.ceil(len(waits) * 95 / 100) - 1]) if self.waits else None,
-            "GPUHoursFitSlice": to_hours(self._in_slice) if self._sized and has_slices else None,
-            "GPUHoursFitSmaller": to_hours(self._in_smaller) if self._sized and smaller else None,
+            "GPUHoursUsed": hours("used"),
+            "GPUHoursIdle": hours("idle"),
+            "GPUHoursUnmeasured": hours("unmeasured"),
+            "GPUHoursReservedIdle": hours("reserved", self.has_reserved),
+            "GPUHoursUnlisted": hours("unlisted", self.has_installed),
+            "Occupancy": round((allocated - seconds["unlisted"]) / installed, 6) + 0.0 if installed else None,
+            "Utilization": round(seconds["used"] / measured, 6) if measured else None,
+            "GPUsInstalled": round(first.most_installed, 2) if self.has_installed else None,
+            "PeakGPUs": round(first.peak, 2),
+            **dict(zip(("Jobs", "WaitMedian", "WaitP95"), waits)),
+            "GPUHoursFitSlice": hours("in_slice", seconds["sized"] and any(it[0] > 0 for it in limits)),
+            "GPUHoursFitSmaller": hours("in_smaller", seconds["sized"] and smaller),
             "SmallerModel": smaller.pop() if len(smaller) == 1 else None,
         }
+
+
+def _with_gpu_names(
+    table: AllocationTable, rows: list[tuple[Any, Any, Installed]]
+) -> list[tuple[Any, Any, Installed]]:
+    """Divides the rows that only count GPUs among those that runs named, and numbers the rest."""
+    named, counted, seen = [it for it in rows if it[2].gpu], defaultdict(list), defaultdict(list)
+    for machine, model, row in rows:
+        if not row.gpu:
+            counted[machine, model].append((row.during, row.gpus))
+    for machine, model, *device in table.database.stream(
+        """SELECT machine, model_name, gpu, max(weight / part), min(since), max(until) FROM matched
+        WHERE gpu NOTNULL AND NOT starts_with(gpu, 'any@') AND listed > 0 GROUP BY ALL ORDER BY ALL"""
+    ):
+        seen[machine, model].append(device)
+    for (machine, model), counts in counted.items():
+        for during, gpus in counts_over_time(counts):
+            devices = sorted(seen[machine, model], key=lambda it: not during.overlap(*it[2:]))
+            shares: dict[str, float] = {}
+            for name, share, *ends in devices:
+                if during.overlap(*ends) or sum(shares.values()) + share <= gpus + 1e-3:
+                    shares[name] = share
+            rest = round(gpus - sum(shares.values()), 3)
+            shares.update(
+                {f"#{math.ceil(gpus) - n}@{machine}": min(rest - n, 1) for n in range(math.ceil(rest))}
+            )
+            # With more GPUs seen than listed, some were replaced, and it is not known when.
+            for name, share in (shares if rest >= 0 else {f"any@{machine}": gpus}).items():
+                named.append((machine, model, Installed(machine, model, share, during, name)))
+    return named
+
+
+def _local_spans(period: Period, names: Sequence[str]) -> Iterator[tuple[Period, Mapping[str, str]]]:
+    """The period, cut into local days or months if those are among the keys, with the keys' values."""
+    since = max(period.since, 1)
+    while since < period.until:
+        date, until = datetime.fromtimestamp(since), period.until
+        if "day" in names:
+            midnight = datetime.combine(date.date() + timedelta(1), time()).timestamp()
+            until = min(until, midnight if midnight > since else since + 3600)
+        elif "month" in names:
+            until = min(until, month_start(since, 1))
+        yield Period(since, until), {"day": f"{date:%Y-%m-%d}", "month": f"{date:%Y-%m}"}
+        since = until

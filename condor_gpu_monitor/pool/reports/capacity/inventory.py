@@ -23,9 +23,10 @@ from condor_gpu_monitor.common.inputs.sheet import (
 from condor_gpu_monitor.common.names import ModelPattern, board_of, machine_key, same_machine
 from condor_gpu_monitor.leases.lease import check_machine
 from condor_gpu_monitor.pool.ads.live import LiveSlot
+from condor_gpu_monitor.pool.allocation.shares import gpu_name, whole_device
 from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.reports.shares import whole_device
 
+COLLECTOR = "the collector as it is now"
 MOST_GPUS = 10_000  # in one row
 MOST_MACHINES = 100_000
 _IN_SERVICE = "active", "in service", "in use", "production", "online", "up", "installed", "ok", "yes"
@@ -49,13 +50,18 @@ LAYOUT = Layout(
 
 
 class Installed(NamedTuple):
+    """A number of GPUs of one model on one machine, for a period."""
+
     machine: str
     model: str | None
     gpus: float
     during: Period
+    gpu: str | None = None  # as `--by gpu` names it, if the row is one known device
 
 
 class Inventory(NamedTuple):
+    """The installed GPUs, and where that knowledge is from."""
+
     rows: list[Installed]
     source: str  # as a sentence says where it is from
     warnings: list[str]
@@ -117,5 +123,8 @@ def inventory_of(slots: Iterable[LiveSlot]) -> Inventory:
             known = devices.get(key)
             if not (known and known.model):
                 share = whole_device(gpu).share
-                devices[key] = Installed(slot.machine, board_of(gpu.model), share, Period())
-    return Inventory(list(devices.values()), "the collector as it is now", [], named)
+                is_pilots = gpu.id and not is_unique and key[0] != slot.machine
+                name = (gpu.uuid or f"{gpu.id}@{key[0]}") if is_pilots else gpu.id
+                name = gpu_name((slot.machine, name)) if name else None
+                devices[key] = Installed(slot.machine, board_of(gpu.model), share, Period(), name)
+    return Inventory(list(devices.values()), COLLECTOR, [], named)

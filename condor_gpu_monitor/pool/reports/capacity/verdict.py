@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from condor_gpu_monitor.common.inputs.times import show_duration
 from condor_gpu_monitor.common.tables.columns import Row, hours, percent
 
 FULL, LITTLE = 0.8, 0.4
 LONG_WAIT = 3600  # seconds
 WORTH_A_WORD = 0.2  # of the hours
+MOST_UNLISTED = 0.1  # of the allocated hours
+SHORTEST_PERIOD = 23  # hours: a day, on which the clocks may go forward
 
 RULES = (
     f"Wasted: jobs used under {percent(LITTLE)} of what they held, or held under {percent(LITTLE)} of what "
@@ -17,13 +21,22 @@ RULES = (
 )
 
 
-def conclude(row: Row, is_whole: bool) -> Row:
-    """Its Verdict and Conclusion. `is_whole` says that all jobs of the period were read."""
-    verdict, because = _judge(row, is_whole)
+class Evidence(NamedTuple):
+    """What a verdict depends on, besides its own row."""
+
+    total: Row
+    is_whole: bool  # all jobs of the period were read
+    is_assumed: bool  # today's GPUs stand for the period's
+    by_gpu: bool
+
+
+def conclude(row: Row, evidence: Evidence) -> Row:
+    """The row's Verdict and Conclusion."""
+    verdict, because = _judge(row, evidence)
     return {"Verdict": verdict, "Conclusion": " ".join([because, *_remarks(row)])}
 
 
-def _judge(row: Row, is_whole: bool) -> tuple[str, str]:
+def _judge(row: Row, evidence: Evidence) -> tuple[str, str]:
     occupancy, use, wait = row["Occupancy"], row["Utilization"], row["WaitP95"]
     waits_long = wait is not None and wait >= LONG_WAIT
     queue = f"the slowest 5% of jobs waited {show_duration(wait)} or more" if waits_long else ""
@@ -35,8 +48,14 @@ def _judge(row: Row, is_whole: bool) -> tuple[str, str]:
         )
     if occupancy is None:
         return "unknown", "No installed GPUs are known, to compare the allocated hours with."
-    if not is_whole:
+    if not evidence.is_whole:
         return "unknown", "Some of the period's jobs were not read, so the GPUs may have been fuller."
+    if evidence.by_gpu:
+        return "unknown", "One GPU's hours don't say whether the pool has enough."
+    # A row with no hours may be the misspelt name of the machines that have them.
+    seen = row if row["GPUHoursAllocated"] else evidence.total
+    if occupancy < FULL and seen["GPUHoursUnlisted"] > MOST_UNLISTED * seen["GPUHoursAllocated"]:
+        return "unknown", "Many jobs ran on GPUs that are not listed, so the list may be wrong."
     held = f"Jobs held {percent(occupancy)} of the installed hours"
     if waits_long and occupancy >= FULL:
         return "short", f"{held}, and {queue}. More GPUs would be used."
@@ -48,10 +67,22 @@ def _judge(row: Row, is_whole: bool) -> tuple[str, str]:
             f"{held}, yet {queue}. Look at quotas, leases, CPUs and memory, before you buy more.",
         )
     if occupancy < LITTLE:
-        return "wasted", f"{held}. Fewer GPUs would do, or these can take other work."
+        return "wasted", f"{held}. {_fewer(row, evidence)}"
     if wait is None:
         return "unknown", f"{held}, and no ad says how long they waited."
     return "enough", f"{held}, and 95% of them started within {show_duration(wait)}."
+
+
+def _fewer(row: Row, evidence: Evidence) -> str:
+    """Whether a row of which jobs held little has too many GPUs."""
+    installed = row["GPUHoursInstalled"]
+    if row["Occupancy"] + (row["GPUHoursReservedIdle"] or 0) / installed >= LITTLE:
+        return "Leases kept other jobs off much of the rest."
+    if installed < SHORTEST_PERIOD * row["GPUsInstalled"] - 1e-6:
+        return "Less than a day doesn't show how many GPUs are needed."
+    if evidence.is_assumed:
+        return "If today's GPUs were all there throughout, they can take other work."
+    return "Fewer GPUs would do, or these can take other work."
 
 
 def _remarks(row: Row) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table
 from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.reports.capacity.review import CapacityReview
+from condor_gpu_monitor.pool.reports.capacity.figures import PeriodFigures
 
 _HOURS = [
     f"GPUHours{kind}" for kind in ("Installed", "Allocated", "Used", "Idle", "Unmeasured", "ReservedIdle")
@@ -15,8 +15,9 @@ _FIT = ["GPUHoursFitSlice", "GPUHoursFitSmaller", "SmallerModel"]
 _CHANGES = ["GPUHoursInstalled", "GPUHoursAllocated", "GPUHoursUsed", "PeakGPUs", "WaitP95"]
 
 
-def narrow_tables(review: CapacityReview, table: Table) -> list[Table]:
-    keys = review.grouping.columns([])
+def narrow_tables(table: Table, figures: PeriodFigures, before: PeriodFigures | None = None) -> list[Table]:
+    """The wide table's columns, as tables of hours, demand, fit and change."""
+    keys = [it for it in figures.grouping.columns([]) if it.title]
     columns = {column.field: column for column in table.columns}
     columns["SmallerModel"] = Column("SmallerModel", "SMALLER-MODEL")
 
@@ -28,8 +29,8 @@ def narrow_tables(review: CapacityReview, table: Table) -> list[Table]:
         tables.append(view("Demand", [*_DEMAND, "Verdict"]))
     if any(row[field] is not None for row in table.rows for field in _FIT[:2]):
         tables.append(view("GPU-hours that would have fitted a slice or a smaller model", _FIT))
-    if review.before and table.rows:
-        tables.append(_comparison(view("", _CHANGES), len(keys), review.before))
+    if before and table.rows:
+        tables.append(_comparison(view("", _CHANGES), len(keys), before.period))
     return tables
 
 
@@ -41,26 +42,28 @@ def _comparison(table: Table, key_count: int, before: Period) -> Table:
     return table._replace(title=title, columns=columns)
 
 
-def conclusions(review: CapacityReview, table: Table) -> list[tuple[str, str, str]]:
+def conclusions(
+    table: Table, figures: PeriodFigures, before: PeriodFigures | None = None
+) -> list[tuple[str, str, str]]:
     """Each row's name, verdict and reasons. Rows that can't be judged come as one, for each reason."""
-    keys, found = review.grouping.columns([]), []
+    keys, found = [it for it in figures.grouping.columns([]) if it.title], []
     unjudged: dict[str, list[str]] = {}
     for row in table.rows:
         name = ", ".join(key.text(row) for key in keys)
         if row["Verdict"] == "unknown":
             unjudged.setdefault(row["Conclusion"], []).append(name)
         else:
-            found.append((name, row["Verdict"], row["Conclusion"] + _change(row, review)))
+            found.append((name, row["Verdict"], row["Conclusion"] + _change(row, figures, before)))
     for reason, names in unjudged.items():
         found.append((", ".join(names) if len(names) <= 3 else f"{len(names)} rows", "unknown", reason))
     return found
 
 
-def _change(row: Row, review: CapacityReview) -> str:
-    """By the day, since months differ in length."""
-    if not (review.before and row["GPUHoursAllocatedBefore"]):
+def _change(row: Row, figures: PeriodFigures, before: PeriodFigures | None) -> str:
+    """A sentence on how the held hours changed, by the day, since months differ in length."""
+    if not (before and before.is_whole and figures.is_whole and row["GPUHoursAllocatedBefore"]):
         return ""
-    lengths = (review.period.until - review.period.since) / (review.before.until - review.before.since)
+    lengths = (figures.period.until - figures.period.since) / (before.period.until - before.period.since)
     change = row["GPUHoursAllocated"] / row["GPUHoursAllocatedBefore"] / lengths - 1 if lengths > 0 else -1
     amount = "as many" if abs(change) < 0.005 else f"{abs(change):.0%} {'more' if change > 0 else 'fewer'}"
     return f" Jobs held {amount} hours a day {'as' if amount == 'as many' else 'than'} in the period before."

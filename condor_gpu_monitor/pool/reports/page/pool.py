@@ -11,10 +11,10 @@ from condor_gpu_monitor.pool.allocation.table import allocation_table
 from condor_gpu_monitor.pool.billing.cost import Bill
 from condor_gpu_monitor.pool.billing.rates import Rates
 from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.history.run import JobRun
 from condor_gpu_monitor.pool.reports.capacity import views
+from condor_gpu_monitor.pool.reports.capacity.figures import PeriodFigures
 from condor_gpu_monitor.pool.reports.capacity.inventory import Inventory, inventory_of
-from condor_gpu_monitor.pool.reports.capacity.review import CapacityReview
+from condor_gpu_monitor.pool.reports.capacity.report import capacity_table, installed_statement
 from condor_gpu_monitor.pool.reports.capacity.verdict import RULES
 from condor_gpu_monitor.pool.reports.grouping import Grouping
 from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
@@ -54,17 +54,12 @@ class PoolPage(NamedTuple):
         inventory = self.inventory or (inventory_of(slots) if slots else None)
         slots = slots if now <= period.until else None
         joined = LeaseUse(counted, period, now, slots)
-        review = CapacityReview(Grouping(["model"]), period, inventory, counted)
         bill = Bill(self.grouping, period, rates, self.payer) if rates else None
         options = {**(bill.table_options if bill else {}), "daily": True}
-
-        def add(run: JobRun) -> JobRun:
-            review.add(run)
-            return run
-
-        with allocation_table(history, counted, now=now, each_run=add, **options) as table:
+        with allocation_table(history, counted, now=now, **options) as table:
             by_key = {by: usage_table(table, Grouping([by])) for by in USAGE_KEYS}
             joined.read(table)
+            figures = PeriodFigures(table, Grouping(["model"]), inventory, {})
             idle = idle_over_period(table, Grouping(["owner"]), rates, sources.options)
             if bill and coverage.gaps and not self.allow_partial:
                 notes.append("the bill is left out, since the history has gaps; --allow-partial shows it")
@@ -72,8 +67,8 @@ class PoolPage(NamedTuple):
             if bill:
                 bill.settle(table)
 
-        capacity = review.table(coverage)
-        tables = [*views.narrow_tables(review, capacity), by_key["owner"]]
+        capacity = capacity_table(figures)
+        tables = [*views.narrow_tables(capacity, figures), by_key["owner"]]
         if slots is not None:
             # A page is read anywhere, so its commands name the schedd.
             findings, problems = idle_findings(
@@ -96,8 +91,8 @@ class PoolPage(NamedTuple):
             timeline=charts.over_time(by_key["day"]),
             plots=list(filter(None, [charts.largest(by_key["owner"]), charts.largest(by_key["model"])])),
             capacity_plots=list(filter(None, [charts.occupancy(capacity), charts.waits(capacity)])),
-            conclusions=views.conclusions(review, capacity),
-            rules=f"{RULES} {review.statement()}",
+            conclusions=views.conclusions(capacity, figures),
+            rules=f"{RULES} {installed_statement(figures)}",
             fold_long_tables=True,
             tables=tables,
         )
