@@ -96,7 +96,7 @@ def template(gpus):
     return text
 
 
-def write_history(path, count, first=1):
+def write_history(path, count, first=1, every=10):
     """Every ad is a GPU job's, which is the worst case. Returns the GPU-hours allocated and used."""
     rng, templates = random.Random(1), {gpus: template(gpus) for gpus in (1, 2, 4)}
     allocated = used = 0.0
@@ -107,7 +107,7 @@ def write_history(path, count, first=1):
                 rng.randrange(60, 9000),
                 round(rng.random(), 4),
             )
-            end, owner = ads.MARCH + 10 * cluster, rng.randrange(300)
+            end, owner = ads.MARCH + every * cluster, rng.randrange(300)
             times = {"start": end - seconds, "end": end, "seconds": float(seconds)}
             times.update(began=end - seconds + 0.25, updated=end + 0.25)
             figures = {"average": average, "summed": average * gpus, "energy": seconds * gpus * 200.5}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import Gpu
@@ -13,6 +14,8 @@ from condor_gpu_monitor.pool.allocation.database import Database
 from condor_gpu_monitor.pool.allocation.runs import device_names
 from condor_gpu_monitor.pool.allocation.shares import gpu_name, whole_device
 from condor_gpu_monitor.pool.history.coverage import Period
+
+_same_machine = lru_cache(maxsize=1024)(same_machine)
 
 
 class Reservation(NamedTuple):
@@ -140,7 +143,7 @@ def _places(database: Database, hosts: set[str]) -> dict[str, list[_Place]]:
 def _fits(reservation: Reservation, place: _Place) -> bool:
     """Whether a run on that device can fill the reservation."""
     leased, gpu = reservation.gpus[0], place.gpu
-    if not same_machine(reservation.lease.machine, place.machine):
+    if not _same_machine(reservation.lease.machine, place.machine):
         return False
     if not place.device:
         return True

@@ -19,7 +19,6 @@ from condor_gpu_monitor.pool.allocation.runs import load_runs
 from condor_gpu_monitor.pool.allocation.warnings import run_warnings
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.history.reader import JobHistory
-from condor_gpu_monitor.pool.history.run import JobRun
 
 # JSON has no infinity, so this stands for an open end of a period.
 _FOREVER = 1e18
@@ -69,13 +68,12 @@ def allocation_table(
     cuts: Iterable[float] = (),
     charges: bool = True,
     now: float = math.inf,
-    each_run: Callable[[JobRun], JobRun] | None = None,
 ) -> Iterator[AllocationTable]:
     """Reads the history through, and yields the table of its period.
 
     No row crosses the start of a local month, one of the Unix times `cuts` or, with `daily`, a midnight.
     Without `charges` it is quicker to build, but the column `charged` is not to be used. Leases count up to
-    `now`. `each_run` may look at each run as it is read, and returns the run to load.
+    `now`.
     """
     period, coverage = history.period, history.coverage
     past = period._replace(until=min(period.until, now))
@@ -85,8 +83,7 @@ def allocation_table(
             has_few_runs = history.create_runs(database, attributes)
         else:
             history.timelines = True
-            runs = history.runs(attributes)
-            has_few_runs = load_runs(database, map(each_run, runs) if each_run else runs)
+            has_few_runs = load_runs(database, history.runs(attributes))
         is_small = bool(has_few_runs) and len(leases) < FEW_LEASES
         if is_small:
             database.plan_quickly()

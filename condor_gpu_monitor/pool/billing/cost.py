@@ -12,7 +12,6 @@ from condor_gpu_monitor.common.tables.columns import Column, Row, Table, hours, 
 from condor_gpu_monitor.common.tables.text import printable
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
 from condor_gpu_monitor.pool.billing.charges import ENERGY, KINDS, Charge, Pricing, RowKey, costs, in_units
-from condor_gpu_monitor.pool.billing.charges import cost_of as cost_of
 from condor_gpu_monitor.pool.billing.rates import EXACT, Rates
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.reports.grouping import Grouping

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import json
-import math
 import re
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.names import group_key
 from condor_gpu_monitor.common.tables.columns import Column, Row
-from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
-from condor_gpu_monitor.pool.history.run import JobRun
 
 
 class Key(NamedTuple):
@@ -44,8 +39,7 @@ KEYS = {
         Key("month", "Month", "(undated)", "month"),
     )
 }
-_OF_A_RUN = "owner", "group", "project", "schedd", "outcome", "machine"
-_DATE_FORMS = {"day": "%Y-%m-%d", "month": "%Y-%m"}
+_DATES = "day", "month"
 MOST_KEYS = 8
 
 
@@ -58,10 +52,9 @@ def _key_named(name: str) -> Key:
 
 
 class Grouping:
-    """`names` may each hold several, with commas. Groups deeper than `depth` count as their parents.
+    """The keys of a report's rows. A row's key is a tuple with a value for each of `keys`.
 
-    A row's key is a tuple with a value for each of `keys`. It is made in two steps, so that little is done
-    for each run: `of_run` gives the values that hold for all of a run, and `key` adds the rest.
+    `names` may each hold several, with commas. Groups deeper than `depth` count as their parents.
     """
 
     def __init__(self, names: Iterable[str], depth: int | None = None) -> None:
@@ -72,14 +65,6 @@ class Grouping:
         self.keys = list({key.name.lower(): key for key in keys}.values())
         self.names, self.depth = [key.name for key in self.keys], depth
         self.attributes = [name for name in self.names if name not in KEYS]
-        self.unit = next((unit for unit in _DATE_FORMS if unit in self.names), None)
-        self.by_device = "model" in self.names or "gpu" in self.names
-        self._fields = [name for name in self.names if name in _OF_A_RUN]
-        self._spellings: dict[str, str] = {}
-        fields = _getter(self._fields)
-        self.of_run: Callable[[JobRun], tuple[Any, ...]] = (
-            (lambda run: (*fields(run), *map(_plain, run.extra))) if self.attributes else fields
-        )
 
     def sql(self, table: AllocationTable) -> list[str]:
         """Each key's expression on `allocations`. Pass the values that they give through `decoded`."""
@@ -93,36 +78,13 @@ class Grouping:
             spellings = {group_key(name): name for name in sorted(parents.values())}
             parents = {group: spellings[group_key(parent)] for group, parent in parents.items()}
             table.database.set_variable(f"parents_{self.depth}", "MAP(TEXT, TEXT)", parents)
-            found[found.index("acct_group")] = f"getvariable('parents_{self.depth}')[acct_group]"
+            found[found.index("acct_group")] = f"""coalesce(getvariable('parents_{self.depth}')[acct_group],
+                array_to_string(string_split(acct_group, '.')[:{self.depth}], '.'))"""
         return [sql if key.column else f"nullif({sql}, 'null')" for key, sql in zip(self.keys, found)]
 
     def decoded(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """A row's key, from a query's row that begins with the expressions of `sql`."""
         return tuple(it if key.column or it is None else json.loads(it) for key, it in zip(self.keys, values))
-
-    def of_lease(self, lease: Lease) -> tuple[Any, ...]:
-        """As `of_run`. A lease has no schedd and no job attributes."""
-        return *(getattr(lease, name, None) for name in self._fields), *[None] * len(self.attributes)
-
-    def of_machine(self, machine: str) -> tuple[Any, ...]:
-        """As `of_run`, for a GPU that nobody holds."""
-        return tuple(machine if name == "machine" else None for name in (*self._fields, *self.attributes))
-
-    def key(
-        self, of_run: tuple[Any, ...], span: float | None, model: str | None = None, gpu: str | None = None
-    ) -> tuple[Any, ...]:
-        """`span` is a Unix time within the row's day or month."""
-        values = {"model": model, "gpu": gpu, **dict(zip([*self._fields, *self.attributes], of_run))}
-        values["schedd"] = values.get("schedd") or None
-        if self.unit and span is not None:
-            values.update({unit: time.strftime(it, time.localtime(span)) for unit, it in _DATE_FORMS.items()})
-        if group := values.get("group"):
-            values["group"] = self._spelled(".".join(group.split(".")[: self.depth]))
-        return tuple(map(values.get, self.names))
-
-    def _spelled(self, group: str) -> str:
-        """HTCondor's groups have no case."""
-        return self._spellings.setdefault(group_key(group), group)
 
     @property
     def title(self) -> str:
@@ -159,7 +121,7 @@ class Grouping:
                 sizes[prefix] += size(row)
         rows.sort(
             key=lambda row: [
-                (0 if name in _DATE_FORMS else -sizes[prefix], "" if prefix[-1] is None else str(prefix[-1]))
+                (0 if name in _DATES else -sizes[prefix], "" if prefix[-1] is None else str(prefix[-1]))
                 for name, prefix in zip(self.names, prefixes(row))
             ]
         )
@@ -169,10 +131,12 @@ class Grouping:
         if "group" not in self.names:
             return []
         index, members, parents = self.names.index("group"), defaultdict(list), set()
+        spellings: dict[str, str] = {}
         for key in sorted(keys, key=lambda key: key[index] or "", reverse=True):
             parts = key[index].split(".", 20) if key[index] else []
             for count in range(1, len(parts) + 1):
-                name = self._spelled(".".join(parts[:count]))
+                name = ".".join(parts[:count])
+                name = spellings.setdefault(group_key(name), name)
                 members[name].append(key)
                 parents.update([name] if count < len(parts) else [])
         return [
@@ -195,19 +159,3 @@ def id_fields(job_id: str | None, prefix: str = "") -> Row:
     found = re.fullmatch(r"(\d{1,19})\.(\d{1,19})", job_id or "", re.ASCII)
     cluster, proc = map(int, found.groups()) if found else (None, None)
     return {f"{prefix}ClusterId": cluster, f"{prefix}ProcId": proc}
-
-
-def _getter(fields: Sequence[str]) -> Callable[[JobRun], tuple[Any, ...]]:
-    if len(fields) > 1:
-        return attrgetter(*fields)
-    if not fields:
-        return lambda run: ()
-    get = attrgetter(*fields)
-    return lambda run: (get(run),)
-
-
-def _plain(value: Any) -> Any:
-    """An attribute's value as a row's key: a number, text or None."""
-    if value is None or type(value) in (str, int) or (type(value) is float and math.isfinite(value)):
-        return value
-    return json.dumps(value, default=str, sort_keys=True)

@@ -10,7 +10,7 @@ from condor_gpu_monitor.common.attributes.reading import nested_ads, number
 from condor_gpu_monitor.common.names import gpu_key, machine_key, same_machine
 from condor_gpu_monitor.leases.lease import Kind, LeasedGpu, is_like
 from condor_gpu_monitor.pool.ads.live import LiveSlot
-from condor_gpu_monitor.pool.reports.shares import whole_device
+from condor_gpu_monitor.pool.allocation.shares import whole_device
 
 
 class Machine:

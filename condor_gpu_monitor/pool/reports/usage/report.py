@@ -16,8 +16,7 @@ from condor_gpu_monitor.common.tables.columns import (
     to_hours,
 )
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
-from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.history.run import JobRun, Outcome
+from condor_gpu_monitor.pool.history.run import Outcome
 from condor_gpu_monitor.pool.reports.grouping import Grouping
 
 HOURS_COLUMNS = [
@@ -32,47 +31,6 @@ _SUMS = {
     "evicted": f"if(outcome = '{Outcome.EVICTED}', lost, 0)",
     "failed": f"if(outcome = '{Outcome.FAILED}', held, 0)",
 }
-
-
-class Tally:
-    """GPU-seconds."""
-
-    __slots__ = ("allocated", "measured", "runs", "used")
-
-    def __init__(self, parts: Iterable[Tally] = ()) -> None:
-        self.allocated = self.measured = self.used = 0.0
-        self.runs = 0
-        for part in parts:
-            self.allocated += part.allocated
-            self.measured += part.measured
-            self.used += part.used
-            self.runs += part.runs
-
-    def add(self, run: JobRun, part: float, gpus: float, average: float | None) -> None:
-        self.allocated += gpus * run.seconds * part
-        if average is not None:
-            self.measured += gpus * run.measured * part
-            self.used += average * run.measured * part
-
-    def hours(self) -> Row:
-        allocated, measured, used = map(to_hours, (self.allocated, self.measured, self.used))
-        return {
-            "GPUHoursAllocated": allocated,
-            "GPUHoursUsed": used,
-            "GPUHoursIdle": max(round(measured - used, 9), 0.0),
-            "GPUHoursUnmeasured": max(round(allocated - measured, 9), 0.0),
-        }
-
-    def row(self) -> Row:
-        utilization = round(self.used / self.measured, 6) if self.measured else None
-        return {**self.hours(), "Utilization": utilization, "Runs": self.runs}
-
-
-def part_within(run: JobRun, period: Period) -> float:
-    """An ad doesn't say when in the run the GPU was busy, so its figures are spread evenly over it."""
-    if period.since <= run.start and run.end <= period.until:
-        return 1.0
-    return period.overlap(run.start, run.end) / (run.end - run.start)
 
 
 def usage_table(table: AllocationTable, grouping: Grouping) -> Table:
