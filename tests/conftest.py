@@ -19,6 +19,16 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.known")
 
 
+# These few stay in `make check`, which has no time for the other tests that run a whole report.
+_REPORTS_IN_CHECK = "test_allocation.py", "test_usage.py", "test_job.py"
+
+
+def _runs_reports(item):
+    return ("command" in item.fixturenames or item.path.name == "test_outputs.py") and not (
+        item.path.name in _REPORTS_IN_CHECK or _is_in(item, "node", "pool", "platform")
+    )
+
+
 def _is_in(item, *tiers):
     return any(item.get_closest_marker(tier) for tier in tiers)
 
@@ -26,6 +36,8 @@ def _is_in(item, *tiers):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if _runs_reports(item):
+            item.add_marker(pytest.mark.reports)
         if os.geteuid() != 0 and _is_in(item, "pool", "platform"):
             item.add_marker(pytest.mark.skip(reason="real pools and packages need root"))
         if (retry := item.get_closest_marker("flaky")) and not retry.kwargs.get("reason"):
