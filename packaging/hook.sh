@@ -1,9 +1,10 @@
 #!/bin/sh
-# What the deb and the rpm do to a machine. Usage: hook install|upgrade|renew|remove
-# It never reconfigures HTCondor, since that would also apply whatever else has been edited.
+# What the debs and the rpms do to a machine. The argument is one of the cases at the end.
+# It never reconfigures a startd, since that would also apply whatever else has been edited.
 set -u
 umask 022
 command=/usr/bin/condor_gpu_monitor
+home=/usr/lib/condor-gpu-monitor
 usual=/etc/condor/config.d
 
 knob() {
@@ -45,9 +46,9 @@ name_earlier_install() {
     done
 }
 
-# This keeps the history's settings and the site's own lines. Leases can't be enforced without the program.
+# This keeps the history's settings and the site's own lines. Leases and the archive need the program.
 remove_drop_ins() {
-    "$command" configure --config-dir "$folder" --remove --without leases ||
+    "$command" configure --config-dir "$folder" --remove --without leases --without archive ||
         echo "Warning: our drop-ins are still in $folder. Delete them, but for the settings of history." >&2
 }
 
@@ -69,25 +70,62 @@ END
     echo "Wrote $keeper, which keeps the store from condor_preen"
 }
 
+has_daemon() {
+    knob -subsystem MASTER DAEMON_LIST | grep -qiw "$1"
+}
+
+name_missing_reports() {
+    if has_daemon SCHEDD && [ ! -d "$home-reports" ]; then
+        echo "This is an access point. Its reports, leases and mail need the package condor-gpu-monitor-reports."
+    fi
+}
+
+# Only root can write bytecode here, and without it the monitor takes more memory.
+compile() {
+    for python in /usr/bin/python3.9 /usr/bin/python3.[1-9][0-9]; do
+        [ ! -x "$python" ] || "$python" -I -m compileall -qq "$home" "$home-reports/any" \
+            "$home-reports/abi3" "$home-reports/${python##*/}" > /dev/null
+    done
+}
+
+# It would keep the package manager from deleting folders.
+delete_bytecode() {
+    find "$@" -name __pycache__ -prune -exec rm -r {} + 2> /dev/null
+    find "$@" -type d -empty -delete 2> /dev/null
+}
+
+# A schedd's history rotates away by the hour, so this can't wait for the admin's next reconfig.
+reconfigure_schedd() {
+    if has_daemon SCHEDD && timeout 30 condor_reconfig -schedd > /dev/null 2>&1; then
+        echo "Reconfigured the schedd, so that is in force."
+    fi
+}
+
 case $1 in
     install)
+        compile
         configure
         if [ -z "$listed" ] && knob CONDOR_VERSION > /dev/null; then
             echo "Warning: LOCAL_CONFIG_DIR lacks $usual, so HTCondor won't read that file." \
                 "Add the folder, or run: condor_gpu_monitor configure" >&2
         fi
         name_earlier_install
+        name_missing_reports
         if command -v systemd-sysusers > /dev/null; then
             systemd-sysusers /usr/lib/sysusers.d/condor-gpu-monitor.conf
         fi
         systemd daemon-reload
         ;;
     upgrade)
+        delete_bytecode "$home"
+        compile
         renew
+        name_missing_reports
         systemd daemon-reload
         for unit in $(units); do systemd try-restart "$unit"; done
         ;;
     renew)
+        compile
         renew
         ;;
     remove)
@@ -97,6 +135,26 @@ case $1 in
         done
         ! is_configured || remove_drop_ins
         [ -e "$keeper" ] || keep_store
+        delete_bytecode "$home"
+        ;;
+    install-reports)
+        compile
+        # A machine with no role yet may become an access point.
+        if has_daemon SCHEDD || ! has_daemon STARTD; then
+            "$command" configure --config-dir "$folder" --only history --only archive && reconfigure_schedd
+        fi
+        ;;
+    upgrade-reports)
+        delete_bytecode "$home-reports"
+        compile
+        ;;
+    remove-reports)
+        # The history's settings stay, and so does the archive's folder.
+        "$command" configure --config-dir "$folder" --without archive && reconfigure_schedd
+        delete_bytecode "$home-reports" "$home/condor_gpu_monitor/pool" "$home/condor_gpu_monitor/cli"
+        ;;
+    delete-bytecode)
+        delete_bytecode "$home" "$home-reports"
         ;;
 esac
 # A fault has been named above, and must not leave the package manager stuck.

@@ -1,4 +1,4 @@
-"""The deb and the rpm, and the machines on which they are tried. None has a virtual environment of ours."""
+"""The debs and the rpms, and the machines on which they are tried. None has a virtual environment of ours."""
 
 import hashlib
 import os
@@ -14,12 +14,11 @@ from tests.support import images
 from tests.support.cache import CACHE, CHECKOUT, cached, digest
 from tests.support.pool import Pool
 
-NAME = "condor-gpu-monitor"
+NODE, REPORTS = "condor-gpu-monitor", "condor-gpu-monitor-reports"
 NEXT_VERSION = f"{__version__}.1"
-_SOURCES = "condor_gpu_monitor", "config.d", "docs", "packaging", "setup.cfg", "LICENSE"
-# EL9.0's own versions, and the oldest of PyPI's bindings that we support.
-_EL9_LIBRARIES = "numpy==1.20.1 jinja2==2.11.3 markupsafe==1.1.1 psutil==5.8.0 python-dateutil==2.8.1"
-_EL9_LIBRARIES += " htcondor==23.10.29"
+_SOURCES = "condor_gpu_monitor", "config.d", "docs", "packaging", "setup.cfg", "LICENSE", "CHANGELOG.md"
+# Where EL8 has HTCondor's bindings.
+EL8_SITE = "/usr/lib64/python3.6/site-packages"
 
 
 def _built(name, build):
@@ -36,86 +35,114 @@ def dist():
     return _built("dist", lambda folder: images._run("make", "-C", CHECKOUT, "packages", f"DIST={folder}"))
 
 
-def package(kind):
-    return next(dist().glob(f"*.{kind}"))
+def _both(folder, kind):
+    return sorted(folder.glob(f"*.{kind}"), key=lambda file: REPORTS in file.name)
 
 
-def next_package(kind):
-    """The package of a later version, from a checkout that its group may write."""
+def packages(kind):
+    """The node's package and the reports'."""
+    return _both(dist(), kind)
+
+
+def next_packages(kind):
+    """The two packages of a later version, from a checkout that its group may write."""
 
     def build(folder):
         with tempfile.TemporaryDirectory() as copy:
-            images._run("cp", "-a", *filter(os.path.exists, (CHECKOUT / name for name in _SOURCES)), copy)
+            images._run("cp", "-a", *(CHECKOUT / name for name in _SOURCES), copy)
             images._run("chmod", "-R", "g+w,o-rx", copy)
             version = Path(copy, "condor_gpu_monitor/__init__.py")
             version.write_text(version.read_text().replace(__version__, NEXT_VERSION))
-            command = CHECKOUT / ".venv-packages/bin/python", "packaging/make_packages.py", "--only", kind
+            command = CHECKOUT / ".venv-packages/bin/python", "packaging/make_packages.py"
             images._run(*command, folder, cwd=copy, env={**os.environ, "PYTHONPATH": copy}, umask=0o077)
 
     dist()
-    return next(_built(f"next-{kind}", build).glob(f"*.{kind}"))
+    return _both(_built("next", build), kind)
+
+
+def released_package(kind):
+    """The one package of the latest release, built as that release's README says."""
+
+    def build(folder):
+        with tempfile.TemporaryDirectory() as copy:
+            images._run("tar", "-xf", images.released_tree() / "tree.tar", "-C", copy)
+            images._run("make", "-C", copy, "packages", f"DIST={folder}")
+
+    return next(cached(f"released-packages-{images.RELEASED}", build).glob(f"*.{kind}"))
 
 
 def _short(text):
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _with(suite, name, packages):
-    root, script = images.debian(suite), f"apt-get install -y --no-install-recommends {packages}"
-    return [images.layer(f"{name}-{suite}-{_short(packages)}", [root], script), root]
-
-
-def _depends():
-    field = images._run("dpkg-deb", "--field", package("deb"), "Depends")
-    return " ".join(re.findall(r"python3-[\w-]+", field))
+def _with(suite, name, wanted):
+    root, script = images.debian(suite), f"apt-get install -y --no-install-recommends {wanted}"
+    return [images.layer(f"{name}-{suite}-{_short(wanted)}", [root], script), root]
 
 
 def debian(suite):
-    """With the deb's dependencies from Debian, since a pool has no network."""
-    return _with(suite, "depends", _depends())
+    return [images.debian(suite)]
 
 
 def debian_with_tools():
-    return _with("trixie", "tools", f"{_depends()} lintian rpm rpmlint man-db systemd zsh")
+    return _with("trixie", "tools", "binutils lintian rpm rpmlint man-db systemd zsh")
 
 
-def like_el9():
-    """Debian with rpm, and with Python 3.9 and EL9's versions of the libraries that the rpm requires."""
-    python = CHECKOUT / ".venv39/bin/python"
+def debian_for_the_release(suite):
+    """With the released deb's dependencies, since a pool has no network."""
+    field = images._run("dpkg-deb", "--field", released_package("deb"), "Depends")
+    return _with(suite, "depends", " ".join(re.findall(r"python3-[\w-]+", field)))
+
+
+def _python(version):
+    """A tar file of a Python that works in /opt/python3.N."""
 
     def pack(folder):
+        python = images._run(CHECKOUT / "tests/find_python.sh", version).splitlines()[-1]
         prefix = Path(images._run(python, "-c", "import sys; print(sys.base_prefix)").strip())
-        images._run(python, "-m", "pip", "install", "--target", folder / "site", *_EL9_LIBRARIES.split())
+        assert prefix != Path("/usr"), f"Python {version} must be pyenv's, conda-forge's or uv's"
 
         def wanted(entry):
-            return None if re.search("python3.9/(site-packages|test)$", entry.name) else entry
+            return None if re.search(r"python3\.\d+/(site-packages|test|config-.*)$", entry.name) else entry
 
-        with tarfile.open(folder / "python.tar", "w") as tar:
+        with tarfile.open(folder / f"python{version}.tar", "w") as tar:
             for part in "bin", "lib":
-                tar.add(prefix / part, f"python3.9/{part}", filter=wanted)
-            tar.add(folder / "site", "python3.9/lib/python3.9/site-packages")
-        shutil.rmtree(folder / "site")
+                tar.add(prefix / part, f"python{version}/{part}", filter=wanted)
 
-    script = """
-        tar -C /opt --no-same-owner -xf /mnt/python.tar; chmod -R go-w,a+rX /opt/python3.9
-        ln -s /opt/python3.9/bin/python3.9 /usr/bin/
-        for file in /opt/python3.9/lib/libpython3.9*; do ln -s $file /usr/lib/; done; ldconfig
+    return cached(f"python-tar-{version}", pack) / f"python{version}.tar"
+
+
+def like_el8(*versions):
+    """Debian 13 with rpm, whose python3 is 3.6 and has HTCondor's bindings. Other Pythons are in /opt."""
+    script = f"""
+        for file in /mnt/*.tar; do tar -C /opt --no-same-owner -xf $file; done; chmod -R go-w,a+rX /opt
+        for file in /opt/*/lib/libpython3.[0-9]*.so*; do ln -s $file /usr/lib/ || :; done; ldconfig
+        mv /usr/bin/python3.13 /usr/bin/debian-python; ln -sf /opt/python3.6/bin/python3.6 /usr/bin/python3
+        mkdir -p {EL8_SITE}; mv /usr/lib/python3/dist-packages/*2 {EL8_SITE}
     """
-    name, below = f"el9-python-{_short(_EL9_LIBRARIES + script)}", _with("trixie", "rpm", "rpm")
-    return [images.layer(name, below, script, lambda: [cached(f"{name}-tar", pack) / "python.tar"]), *below]
+    versions, below = ("3.6", *versions), _with("trixie", "rpm", "rpm")
+    name = f"like-el8-{_short(script + str(versions))}"
+    return [images.layer(name, below, script, lambda: map(_python, versions)), *below]
 
 
-def install(machine, file, check=True):
+def add_python(machine, version):
+    """Installs one of the Pythons of `like_el8`, beside 3.6."""
+    machine.run("ln", "-s", f"/opt/python{version}/bin/python{version}", "/usr/bin/")
+
+
+def install(machine, *files, check=True):
     """Install or upgrade, as an admin would. Returns what the package manager printed."""
-    shutil.copy(file, machine.path("/tmp"))
+    for file in files:
+        shutil.copy(file, machine.path("/tmp"))
     # Debian's rpm knows of no installed package.
-    tool = "apt-get install -y" if file.suffix == ".deb" else "rpm -U --nodeps"
-    return machine.shell(f"{tool} /tmp/{file.name} 2>&1", check=check, timeout=300)
+    tool = "apt-get install -y" if files[0].suffix == ".deb" else "rpm -U --nodeps"
+    paths = " ".join(f"/tmp/{file.name}" for file in files)
+    return machine.shell(f"{tool} {paths} 2>&1", check=check, timeout=600)
 
 
-def remove(machine, kind):
-    tool = "apt-get purge -y" if kind == "deb" else "rpm -e"
-    return machine.shell(f"{tool} {NAME} 2>&1", timeout=300)
+def remove(machine, kind, *names):
+    tool = "apt-get purge -y" if kind == "deb" else "rpm -e --nodeps"
+    return machine.shell(f"{tool} {' '.join(names)} 2>&1", timeout=300)
 
 
 def processes(machine, pattern):
