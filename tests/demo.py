@@ -24,13 +24,17 @@ def figures(ad):
 
 def main():
     print(
-        "Starting two HTCondor pools, each with 6 simulated H100s. The first time takes a few minutes.",
+        "Starting two HTCondor pools, each with 8 simulated H100s. The first time takes a few minutes.",
         flush=True,
     )
-    with Pool("25-nested", [H100] * 6) as ours, Pool("25-nested", [H100] * 6, monitor=False) as stock:
+    with Pool("25-nested", [H100] * 8) as ours, Pool("25-nested", [H100] * 8, monitor=False) as stock:
         ours.wait_for_monitor()
+        ours.shell(
+            "condor_gpu_monitor lease add --machine node1 --count 1 --owner user2 --reason demo --for 1d"
+        )
+        ours.shell("condor_gpu_monitor archive update")
         jobs = {
-            name: [pool.submit(load, gpus=gpus) for pool in (ours, stock)]
+            name: [pool.submit(load, gpus=gpus, user="user1") for pool in (ours, stock)]
             for name, (load, gpus) in JOBS.items()
         }
         print(
@@ -45,8 +49,11 @@ def main():
         ours.shell("condor_gpu_monitor configure --show gpu_jobs.cpf > gpu_jobs.cpf")
         print("\n$ condor_history -pr gpu_jobs.cpf")
         print(ours.shell("condor_history -pr gpu_jobs.cpf"))
+        ours.shell("condor_gpu_monitor archive update")
+        hours = ours.shell("condor_gpu_monitor report hours")
     header = "JOB", "LOAD", "TRUE AVERAGE", "OURS", "STOCK", "TRUE PEAK MIB", "OURS", "STOCK"
     print(format_table(header, rows, right=range(2, 8)))
+    print(f"\n$ condor_gpu_monitor report hours\n{hours}", end="")
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ COMMANDS = {
     "samples": ("node", "query this node's GPU history"),
     "export": ("node", "send readings to Prometheus, Cloud Monitoring or OpenTelemetry"),
     "report": ("pool", "report on jobs, usage, idle GPUs and cost"),
+    "archive": ("pool", "keep GPU jobs and GPU states beyond HTCondor's own history"),
     "lease": ("leases", "reserve GPUs"),
     "notify": ("pool", "mail owners about idle jobs and leases, from cron"),
 }
@@ -110,7 +111,7 @@ def _dispatch(argv: list[str]) -> int:
     # Users' names may hold bytes that the terminal's encoding lacks.
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    if argv[0] in ("report", "lease"):
+    if argv[0] in ("report", "archive", "lease"):
         # Their ads and leases are many, hold no cycles and last, so looking among them for garbage is waste.
         gc.set_threshold(100_000)
     code: int = _module_of(argv[0]).run(arguments)

@@ -21,6 +21,7 @@ INDEPENDENT = {
     "history": "the schedd deletes old history",
     "leases": "any job may take a leased GPU",
     "claim-fit": "a job may reuse a larger claim",
+    "archive": "the archive gets no updates",
 }
 KEEP_STORE = "99-gpu-monitor-keep-store.conf"
 _KEEP_STORE_TEXT = """\

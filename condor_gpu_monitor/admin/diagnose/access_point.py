@@ -1,19 +1,23 @@
-"""Checks that an access point has what the reports need: our command, and enough history."""
+"""Checks that an access point has what the reports need: our command, enough history and the archive."""
 
 from __future__ import annotations
 
 import contextlib
 import glob
+import json
 import os
 import re
 import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 
 from condor_gpu_monitor.admin.diagnose.finding import Finding, fail, note, ok
+from condor_gpu_monitor.common.archive_folder import ARCHIVE_KNOB, MANIFEST, configured_archive
+from condor_gpu_monitor.common.names import same_machine
 
-KNOBS = "HISTORY"
+KNOBS = f"HISTORY|{ARCHIVE_KNOB}|GPU_ARCHIVE|^(LOCAL_DIR|FULL_HOSTNAME)$"
 _COMMAND = "condor_gpu_monitor"
 _EVERYONES_PATH = "/usr/local/bin:/usr/bin:/bin"
 _KEEP_MORE = f"run `{_COMMAND} configure --only history`, then condor_reconfig"
@@ -24,9 +28,13 @@ _ENOUGH_BYTES = 1000 * 2**20
 # They are in the schedd's code, so condor_config_val doesn't know them.
 _DEFAULTS = {"MAX_HISTORY_LOG": "20 * 1024 * 1024", "MAX_HISTORY_ROTATIONS": "2"}
 _DAY = 86400
+# Four updates in a row have failed by then.
+_ARCHIVE_STOPPED_AFTER = 1500
 
 
 def check_command(path: str = _EVERYONES_PATH) -> Iterator[Finding]:
+    if not find_spec("condor_gpu_monitor.pool"):
+        yield note("command", "the reports are not installed", "install condor-gpu-monitor-reports")
     if found := shutil.which(_COMMAND, path=path):
         yield ok("command", f"users can run {found}")
         return
@@ -51,6 +59,43 @@ def check_history(knobs: Mapping[str, str], now: float) -> Iterator[Finding]:
         yield ok("history", "each run of a restarted job is kept, in the epoch history")
     else:
         yield note("history", "there is no epoch history, so a job's earlier runs are unmeasured", _KEEP_MORE)
+
+
+def check_archive(knobs: Mapping[str, str], now: float) -> Iterator[Finding]:
+    """Findings on whether the schedd with these knobs keeps the archive up to date."""
+    folder, host = configured_archive(knobs.get) or "", knobs.get(f"{ARCHIVE_KNOB}_HOST")
+    if host and not same_machine(host, knobs.get("FULL_HOSTNAME", "")):
+        yield ok("archive", f"{host} keeps the archive")
+        return
+    try:
+        with open(os.path.join(folder, MANIFEST), "rb") as file:
+            manifest = json.load(file)
+    except FileNotFoundError:
+        manifest = {}
+    except PermissionError:
+        yield note("archive", f"you may not read {folder}, so it is not checked")
+        return
+    except (OSError, ValueError) as error:
+        yield fail("archive", "archive-stopped", f"{folder}/{MANIFEST} is unreadable: {error}", "restore it")
+        return
+    log, updated = knobs.get("GPU_ARCHIVE_LOG"), manifest.get("updated")
+    start = f"run `{_COMMAND} configure --only archive`, then condor_reconfig"
+    if not updated and not log:
+        yield note("archive", "there is no archive, so reports reach back only as far as the history", start)
+    elif not updated and not (os.path.isfile(log or "") and os.path.getsize(log or "")):
+        yield note("archive", "the archive has yet to be updated", "run condor_reconfig, and wait a minute")
+    elif not updated or abs(now - updated) > _ARCHIVE_STOPPED_AFTER:
+        when = f"for {abs(now - updated) / 3600:,.1f} hours" if updated else "yet"
+        fix = f"read {log}, and check that the schedd runs" if log else start
+        yield fail("archive", "archive-stopped", f"no update of {folder} has succeeded {when}", fix)
+    else:
+        yield ok("archive", f"the archive was updated {max(now - updated, 0) / 60:.0f} minute(s) ago")
+        for name, schedd in manifest["schedds"].items():
+            if schedd.get("failure") and not schedd.get("is_retired"):
+                fix = f"start it, or if it is gone for good, run `{_COMMAND} archive retire {name}`"
+                yield fail(
+                    "archive", "silent-schedd", f"the schedd {name} is silent: {schedd['failure']}", fix
+                )
 
 
 def _check_reach(knobs: Mapping[str, str], now: float) -> Finding:

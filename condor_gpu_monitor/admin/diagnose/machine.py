@@ -45,7 +45,9 @@ def diagnose_machine(state_dir: str | None, local_name: str) -> list[Finding]:
             findings += attempt(lambda: check_quarantine(config, TOOL_SECONDS))
         if Role.ACCESS_POINT in found:
             findings += attempt(
-                access_point.check_command, lambda: access_point.check_history(schedd, time.time())
+                access_point.check_command,
+                lambda: access_point.check_history(schedd, time.time()),
+                lambda: access_point.check_archive(schedd, time.time()),
             )
         return findings + attempt(*(answer.result for answer in pool))
 

@@ -8,10 +8,12 @@ import sys
 from condor_gpu_monitor.admin.configure import checks, drop_ins
 from condor_gpu_monitor.admin.configure.drop_ins import MONITOR
 from condor_gpu_monitor.admin.configure.installing import INDEPENDENT, Installation, default_folder
+from condor_gpu_monitor.common.archive_folder import ARCHIVE_KNOB, configured_archive
 from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.host import files
 from condor_gpu_monitor.node.monitor.quarantine.offline_list import why_overridden
 from condor_gpu_monitor.node.monitor.quarantine.verdicts import stale_limit
-from condor_gpu_monitor.node.startd.config import read_node_config
+from condor_gpu_monitor.node.startd.config import read_config, read_node_config
 from condor_gpu_monitor.node.startd.tools import ToolError
 
 _QUARANTINE = "quarantine"
@@ -19,6 +21,9 @@ _QUARANTINE_NOTICE = (
     "Each GPU that goes out or comes back is a reconfig of the startd. "
     "In a pool run as root this needs the courier, a root process, on nested scratch too."
 )
+
+
+_HISTORY_NOTICE = "The longer history takes up to 4.4 GB of SPOOL. GPU_MONITOR_HISTORY_FILES lowers that."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,6 +88,8 @@ def run(arguments: argparse.Namespace) -> int:
         notices += _remove(installation, dropped, arguments.remove)
         for name in wanted:
             installation.install(name)
+        notices += [_HISTORY_NOTICE] * ("history" in added)
+        notices += [_prepare_archive()] if "archive" in added else []
         # After an upgrade, every drop-in that is there must match the new monitor.
         if with_monitor or (arguments.renew and not installation.is_of_another_program()):
             installation.renew()
@@ -108,6 +115,24 @@ def run(arguments: argparse.Namespace) -> int:
             + ", then condor_gpu_monitor diagnose" * with_monitor
         )
     return int(bool(installation.failures))
+
+
+def _prepare_archive() -> str:
+    """Makes the archive's folder, which HTCondor's user may be unable to do. Returns a notice."""
+    size = "takes about 200 MB for a million runs"
+    try:
+        config = read_config(f"^({ARCHIVE_KNOB}|LOCAL_DIR|SPOOL)$")
+    except ToolError:
+        return f"The archive {size}. Once HTCondor is installed, run this again to make its folder."
+    folder = configured_archive(config.get) or ""
+    try:
+        files.make_folder_like(folder, config.get("SPOOL"))
+    except OSError as error:
+        return f"The archive {size}. Make {folder} for HTCondor's user, which failed here: {error.strerror}"
+    return (
+        f"The archive is in {folder}, and {size}. "
+        f"To keep it to one of several access points, set {ARCHIVE_KNOB}_HOST to that one's name on them all."
+    )
 
 
 def _remove(installation: Installation, named: list[str], with_monitor: bool) -> list[str]:

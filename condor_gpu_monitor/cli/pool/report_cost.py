@@ -33,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--invoice", action="store_true", help="show each line's quantity, rate and amount")
     parser.add_argument("--invoice-dir", metavar="FOLDER", help="write an HTML invoice for each payer there")
     closing = parser.add_argument_group("closed bills, which are kept in the archive")
-    closing.add_argument("--archive", metavar="FOLDER", help="the archive's folder")
     modes = closing.add_mutually_exclusive_group()
     modes.add_argument("--close", action="store_true", help="fix this period's bill for good")
     modes.add_argument("--changes", action="store_true", help="list what changed since the period was closed")
@@ -46,7 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    period, archive = options.period_of(arguments, time.time()), arguments.archive
+    period, archive = (
+        options.period_of(arguments, time.time()),
+        arguments.archive or options.sources_of(arguments).archive,
+    )
     bills = ClosedBills(archive) if archive else None
     if arguments.close or arguments.changes or arguments.carry_over:
         _check_closing(arguments, period, bills)

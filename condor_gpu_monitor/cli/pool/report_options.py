@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from condor_gpu_monitor.cli.pool.report_output import warn
+from condor_gpu_monitor.common.archive_folder import ARCHIVE_KNOB, configured_archive
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.inputs.cells import read_number
 from condor_gpu_monitor.common.inputs.times import parse_duration, parse_second, show_time
@@ -16,6 +17,7 @@ from condor_gpu_monitor.leases.database import DEFAULT_LEASES, reading
 from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.ads.classads import Constraint
 from condor_gpu_monitor.pool.ads.queries import Pool, knob
+from condor_gpu_monitor.pool.archive import store
 from condor_gpu_monitor.pool.billing.rates import Rates
 from condor_gpu_monitor.pool.billing.rates_file import GRAMS, read_rates
 from condor_gpu_monitor.pool.history.coverage import Period
@@ -33,6 +35,7 @@ def add_action(
 ) -> argparse.ArgumentParser:
     parser = actions.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
     parser.set_defaults(run=run, name=[], history_file=[], constraint=[], since=None, until=None, form="text")
+    parser.set_defaults(archive=None, no_archive=False)
     for add_options in option_groups:
         add_options(parser)
     return parser
@@ -74,6 +77,14 @@ def source_options(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="FILE",
         help="read these history and epoch files instead of a pool; - is standard input",
+    )
+    archive_option(parser)
+    parser.add_argument("--no-archive", action="store_true", help="read only the pool's own history")
+
+
+def archive_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--archive", metavar="DIR", help=f"the archive (default: {ARCHIVE_KNOB}, if it has one)"
     )
 
 
@@ -198,7 +209,33 @@ def sources_of(arguments: argparse.Namespace, both: bool = False, ask_startds: b
     if arguments.history_file and arguments.pool and not both:
         raise UserError("give either --history-file or --pool")
     constraint = Constraint(arguments.constraint) if arguments.constraint else None
-    return Sources(pool_of(arguments), arguments.history_file, constraint, ask_startds)
+    pool = pool_of(arguments)
+    return Sources(pool, arguments.history_file, constraint, ask_startds, *_archive_to_read(arguments, pool))
+
+
+def archive_folder(arguments: argparse.Namespace) -> str:
+    """The archive's folder, whether or not there is one yet."""
+    folder = arguments.archive or configured_archive(knob)
+    if not folder:
+        raise UserError("this machine has no HTCondor, so give the archive's folder with --archive DIR")
+    return os.path.abspath(folder)
+
+
+def _archive_to_read(arguments: argparse.Namespace, pool: Pool) -> tuple[str | None, bool]:
+    """The folder of the archive that a report reads, if any, and whether it asks the pool too."""
+    folder = arguments.archive or configured_archive(knob)
+    if not folder or arguments.history_file or arguments.no_archive:
+        return None, True
+    if arguments.archive:
+        # It may be a copy of another pool's.
+        its_pool = store.read_manifest(folder).pool
+        return folder, bool(arguments.pool or (its_pool and its_pool == pool.label))
+    if os.path.isdir(folder) and not os.access(folder, os.R_OK | os.X_OK):
+        warn([f"you may not read the archive {folder}, so only the pool's own history is read"])
+    is_ours = not arguments.pool or arguments.pool == knob("COLLECTOR_HOST")
+    if store.exists(folder) and (is_ours or arguments.pool == store.read_manifest(folder).pool):
+        return folder, bool(pool.label)
+    return None, True
 
 
 def grouping_of(arguments: argparse.Namespace) -> Grouping:

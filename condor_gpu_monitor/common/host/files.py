@@ -186,3 +186,21 @@ def make_folders(path: str, mode: int = 0o777, *, ignore_umask: bool = False) ->
     finally:
         if umask is not None:
             os.umask(umask)
+
+
+def make_folder_like(path: str, model: str) -> None:
+    """Make a missing folder that all may read. Root gives it to the owner of the folder `model`."""
+    if not os.path.isdir(path):
+        make_folders(path, 0o755, ignore_umask=True)
+        descriptor = open_file(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            give_to_owner_of(descriptor, model)
+        finally:
+            os.close(descriptor)
+
+
+def give_to_owner_of(descriptor: int, model: str) -> None:
+    """As root, give an open file of root's the user and group of the file `model`."""
+    if os.geteuid() == os.fstat(descriptor).st_uid == 0:
+        status = os.stat(model)
+        os.fchown(descriptor, status.st_uid, status.st_gid)

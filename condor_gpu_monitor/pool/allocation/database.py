@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from importlib.resources import files
@@ -29,7 +29,7 @@ class Database:
     """It connects on first use, so that a process can read its input before DuckDB takes memory."""
 
     def __init__(self, folder: str, cleanup: ExitStack) -> None:
-        self.folder, self._cleanup = folder, cleanup
+        self.folder, self.cleanup = folder, cleanup
         self._mebibytes = MEBIBYTES
 
     @cached_property
@@ -47,7 +47,7 @@ class Database:
         if not duckdb.__version__.startswith("1."):
             settings["async_threads"] = 0  # Each would reserve address space, which `ulimit -v` counts.
         connection = duckdb.connect(config=settings)
-        self._cleanup.callback(connection.close)
+        self.cleanup.callback(connection.close)
         connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
         return connection
 
@@ -107,6 +107,17 @@ class Database:
         """Binds a value of the SQL type `kind`, which views read as `getvariable(name)`."""
         # Only within a list does JSON text lose its quotes.
         self.execute(f"SET VARIABLE {name} = (?::JSON::{kind}[])[1]", json.encode([value]).decode())
+
+    def json_scan(self, name: str, lines: Iterable[bytes], columns: Mapping[str, str]) -> str:
+        """Writes lines of JSON to the temporary file `name`, and returns the table function that reads it."""
+        path = os.path.join(self.folder, f"{name}.json")
+        try:
+            with open(path, "wb") as file:
+                file.writelines(line + b"\n" for line in lines)
+        except OSError as error:
+            raise no_room(error.strerror) from None
+        quoted = path.replace("'", "''")
+        return f"read_json('{quoted}', format = 'newline_delimited', columns = {dict(columns)})"
 
     def create_table(self, name: str, columns: str, rows: Iterable[Sequence[Any]]) -> None:
         """Creates or replaces a small table, with `columns` like "id INT, name TEXT" and finite numbers."""

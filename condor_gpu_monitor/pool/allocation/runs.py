@@ -134,7 +134,7 @@ def run_rows(runs: Iterable[JobRun]) -> Iterator[RunRow]:
             run.group,
             run.project,
             run.selected,
-            list(map(_attribute, run.extra)) if run.extra else None,
+            list(map(attribute_json, run.extra)) if run.extra else None,
             run.submitted,
             run.number,
             run.stands_for,
@@ -203,7 +203,7 @@ def _timeline(run: JobRun) -> str:
     return ",".join(fields.group(1, 2, 3, 6, 8)) if is_own else ""
 
 
-def _attribute(value: Any) -> str:
+def attribute_json(value: Any) -> str:
     """A job attribute's value as JSON of a number, text or null. Other values become text."""
     if type(value) is float and math.isfinite(value):
         value = int(value) if value.is_integer() and abs(value) < 1e15 else value

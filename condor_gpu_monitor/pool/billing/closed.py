@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from msgspec import DecodeError, Struct, json
 
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.host.files import make_folders, replace_file
+from condor_gpu_monitor.common.host.files import make_folder_like, replace_file
 from condor_gpu_monitor.common.host.locks import try_lock
 from condor_gpu_monitor.common.names import ModelPattern
 from condor_gpu_monitor.leases.lease import Lease
@@ -190,7 +190,7 @@ class ClosedBills:
         """Keeps others from closing a bill, so that no period or adjustment is billed twice."""
         with ExitStack() as cleanup:
             try:
-                make_folders(str(self.folder), 0o755, ignore_umask=True)
+                make_folder_like(str(self.folder), str(self.folder.parent))
                 lock = try_lock(str(self.folder / ".lock"))
             except OSError as error:
                 raise UserError(f"cannot write to {self.folder}: {error.strerror}") from None

@@ -25,7 +25,7 @@ from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.inputs.encoding import decoded
 from condor_gpu_monitor.pool.ads.classads import Ad, AdParser
 from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
-from condor_gpu_monitor.pool.history.coverage import Coverage, RecordedInterval
+from condor_gpu_monitor.pool.history.coverage import Coverage, Period, RecordedInterval
 from condor_gpu_monitor.pool.history.formats import FileParser
 from condor_gpu_monitor.pool.history.job_ad import JobAd
 from condor_gpu_monitor.pool.history.records import Record, SkipReason
@@ -58,9 +58,19 @@ class _Chunk(NamedTuple):
 
 def file_ads(paths: Sequence[str], parser: AdParser, coverage: Coverage) -> Iterator[tuple[JobAd, Ad]]:
     """Each job ad of the files, as a `JobAd` and as it is. `coverage` gains what they cover and lack."""
+    for _, ads, own in each_file(paths, parser):
+        yield from ads
+        coverage.merge(own)
+
+
+def each_file(
+    paths: Sequence[str], parser: AdParser
+) -> Iterator[tuple[str, Iterator[tuple[JobAd, Ad]], Coverage]]:
+    """Each file's path, its job ads, and its own coverage, which is final once those have been read."""
     with _progress_bar(paths) as progress:
         for path in paths:
-            yield from _chunk_ads(_Chunk(path), parser, coverage, progress)
+            coverage = Coverage(Period())
+            yield path, _chunk_ads(_Chunk(path), parser, coverage, progress), coverage
 
 
 def file_records(

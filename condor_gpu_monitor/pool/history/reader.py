@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
 from condor_gpu_monitor.common.attributes.reading import read
@@ -67,24 +67,34 @@ class JobHistory:
         if undated and bounded:
             coverage.gaps.append(f"{undated} run(s) have no dates, and are left out")
         coverage.notes += notes.sentences()
+        self.finish()
+
+    @property
+    def has_all_schedds(self) -> bool:
+        """Whether it reads the schedds that `--name` leaves out, too."""
+        return bool(self.files)
+
+    def finish(self) -> None:
+        """Completes `coverage`, once all ads have been read."""
+        coverage = self.coverage
         if self.constraint and coverage.intervals:
             coverage.notes += [
                 f'no job ad has the attribute {name}, which the constraint names; text needs quotes: "{name}"'
                 for name in self.constraint.references
                 if name.lower() not in coverage.attributes
             ]
-        if self.files and self.pool.names:
+        if self.has_all_schedds and self.pool.names:
             self._keep_named_schedds()
         elif self.pool.leaves_out_schedds:
             coverage.unnamed = Coverage(self.period)
         coverage.finish()
 
-    def _is_named(self, schedd: str) -> bool:
+    def is_named(self, schedd: str) -> bool:
         return any(f"{schedd}.".lower().startswith(f"{name}.".lower()) for name in self.pool.names)
 
     def _keep_named_schedds(self) -> None:
         intervals = self.coverage.intervals
-        named = {key: found for key, found in intervals.items() if self._is_named(key[0])}
+        named = {key: found for key, found in intervals.items() if self.is_named(key[0])}
         if not named:
             known = ", ".join(sorted({schedd for schedd, _ in intervals if schedd})) or "none"
             raise UserError(
@@ -105,17 +115,21 @@ class JobHistory:
         to_records = partial(self._to_records, extra=extra)
         if self.files:
             return file_records(self.files, AdParser(attributes), self.coverage, to_records)
-        return to_records(self._schedd_ads(HELD_A_GPU, attributes, find_starts=True), self.coverage)
+        return to_records(self.gpu_job_ads(attributes, extra), self.coverage)
+
+    def gpu_job_ads(self, attributes: list[str], extra: Sequence[str]) -> Iterator[tuple[JobAd, Ad]]:
+        """The period's ads with these attributes, of which the user has named the `extra` ones."""
+        return self._schedd_ads(HELD_A_GPU, attributes, find_starts=True)
 
     def _to_records(
         self, ads: Iterable[tuple[JobAd, Ad]], coverage: Coverage, extra: tuple[str, ...]
     ) -> Iterator[Record]:
-        constraint, by_name = self.constraint, bool(self.files and self.pool.names)
+        constraint, by_name = self.constraint, bool(self.has_all_schedds and self.pool.names)
         for job, ad in ads:
             if constraint:
                 coverage.attributes.update(filter(ad.__contains__, constraint.attributes))
             # The others' runs are read too, since they may have been on a leased or shared GPU.
-            selected = (not by_name or self._is_named(schedd_of(job.global_job_id or ""))) and (
+            selected = (not by_name or self.is_named(schedd_of(job.global_job_id or ""))) and (
                 not constraint or constraint.selects(ad)
             )
             record = read_record(job, ad, selected, extra)
@@ -130,8 +144,13 @@ class JobHistory:
         written = job.source_and_time()[1]
         return not 0 < written <= since and min(job.first_start or job.start, written) < until
 
-    def ads(self, of_schedds: str, extra: Sequence[str]) -> Iterator[tuple[JobAd, Ad]]:
-        """All the files' ads, or those of the schedds' that the expression `of_schedds` selects."""
+    def ads(
+        self, of_schedds: str, extra: Sequence[str], clusters: Collection[int] = ()
+    ) -> Iterator[tuple[JobAd, Ad]]:
+        """All the files' ads, or those of the schedds' that the expression `of_schedds` selects.
+
+        If it selects only jobs of some clusters and of their DAGs, then `clusters` may name those, for speed.
+        """
         if self.files:
             return file_ads(self.files, AdParser(_union(extra, ATTRIBUTES)), self.coverage)
         return self._schedd_ads(of_schedds, _union(extra, ATTRIBUTES), find_starts=False)

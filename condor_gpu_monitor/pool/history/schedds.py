@@ -69,8 +69,7 @@ def job_ads(
 
     # The queue comes first: a job that leaves it meanwhile is then seen twice rather than never.
     yield from noted(queue_ads(location, constraint, attributes))
-    first_jobs = schedd.query(_FIRST_JOBS, _ID_AND_TIME) if find_starts else []
-    yield SourceStart(QUEUED, time.time(), [(None, 0), *map(_job_id, first_jobs)])
+    yield queue_start(schedd) if find_starts else SourceStart(QUEUED, time.time(), [(None, 0)])
 
     # Any number of old jobs may leave the queue at once, and hide newer ones behind them. So the scan of the
     # history ends early only if it has found every job that the epoch history has in the period.
@@ -92,14 +91,20 @@ def job_ads(
         yield from source.start(cap(location))
 
 
+def queue_start(schedd: Any) -> SourceStart:
+    """The present time, with those of the schedd's first jobs that are still queued."""
+    first_jobs = schedd.query(_FIRST_JOBS, _ID_AND_TIME)
+    return SourceStart(QUEUED, time.time(), [(None, 0), *map(_job_id, first_jobs)])
+
+
 class History:
     """A schedd's history or epoch history. A query scans it from its newest ad backwards."""
 
     def __init__(self, method: Callable[..., list[Any]], source: int, constraint: str) -> None:
-        self._method, self._source, self._clock, self._constraint = method, source, _TIME[source], constraint
+        self._method, self._source, self.clock, self._constraint = method, source, _TIME[source], constraint
         self.stop: classad2.ClassAd | None = None  # the ad at which scans end
 
-    def _query(self, constraint: str, attributes: list[str], **options: Any) -> list[Any]:
+    def query(self, constraint: str, attributes: list[str], **options: Any) -> list[Any]:
         try:
             return self._method(constraint, attributes, **options)
         except Exception as error:
@@ -110,7 +115,7 @@ class History:
     def stop_before(self, start: int) -> bool:
         """Makes scans end at an ad from well before the time `start`, and returns whether there is one."""
         enough = OLDER_ADS[self._source]
-        ads = self._query(f"{self._clock} < {start}", _ID_AND_TIME, match=enough) if start > 0 else []
+        ads = self.query(f"{self.clock} < {start}", _ID_AND_TIME, match=enough) if start > 0 else []
         self.stop = ads[-1] if len(ads) >= enough else None
         return self.stop is not None
 
@@ -119,25 +124,25 @@ class History:
         last = None
         if self.stop is not None:
             terms = [
-                f"{it} =?= {number(self.stop.get(it)) or 0}" for it in ("ClusterId", "ProcId", self._clock)
+                f"{it} =?= {number(self.stop.get(it)) or 0}" for it in ("ClusterId", "ProcId", self.clock)
             ]
             last = classad2.ExprTree(" && ".join(terms))
-        return self._query(f"({self._constraint}) && {self._clock} >= {start}", attributes, since=last)
+        return self.query(f"({self._constraint}) && {self.clock} >= {start}", attributes, since=last)
 
     def start(self, cap: int) -> Iterator[SourceStart]:
         """The oldest ad that a scan reaches, if any. Jobs without GPUs count, since they fill the files."""
         if self.stop is not None:
-            yield SourceStart(self._source, self.stop[self._clock], [(None, 0)])
+            yield SourceStart(self._source, self.stop[self.clock], [(None, 0)])
             return
         if cap <= COUNT_UP_TO:
-            ads = self._query("true", _ID_AND_TIME)
+            ads = self.query("true", _ID_AND_TIME)
             is_capped = len(ads) >= cap
         else:
-            ads = self._query(f"(ClusterId + ProcId) % {SAMPLE} == 0", _ID_AND_TIME)
+            ads = self.query(f"(ClusterId + ProcId) % {SAMPLE} == 0", _ID_AND_TIME)
             is_capped = len(ads) * SAMPLE >= 0.95 * cap
-            older = f"{self._clock} <= {int(ads[-1].get(self._clock, 0))}" if ads else "true"
-            ads = self._query(f"{older} || {_FIRST_JOBS}", _ID_AND_TIME)
-        if ads and (oldest := number(ads[-1].get(self._clock))):
+            older = f"{self.clock} <= {int(ads[-1].get(self.clock, 0))}" if ads else "true"
+            ads = self.query(f"{older} || {_FIRST_JOBS}", _ID_AND_TIME)
+        if ads and (oldest := number(ads[-1].get(self.clock))):
             jobs = [(None, 0.0)] if is_capped else [_job_id(ad) for ad in reversed(ads)]
             first_jobs = [job for job in jobs[1:] if (job[0] or 0) <= FIRST_CLUSTERS]
             yield SourceStart(self._source, oldest, [jobs[0], *first_jobs], cap if is_capped else None)

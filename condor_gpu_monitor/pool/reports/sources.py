@@ -1,4 +1,4 @@
-"""Where a report reads from: a pool, or saved history files."""
+"""Where a report reads from: a pool, the archive, or saved history files."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.ads.classads import Constraint
 from condor_gpu_monitor.pool.ads.live import LiveSlot
 from condor_gpu_monitor.pool.ads.queries import Pool
+from condor_gpu_monitor.pool.archive.history import ArchiveHistory
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.history.reader import JobHistory
 from condor_gpu_monitor.pool.history.run import JobRun
@@ -29,14 +30,23 @@ def read_through(history: JobHistory, *readers: RunReader, extra: Sequence[str] 
 
 
 class Sources(NamedTuple):
-    """The `files` if there are any, else the `pool`."""
+    """The `files` if there are any, else the `archive` and what is newer in the `pool`."""
 
     pool: Pool
     files: Sequence[str] = ()
     constraint: Constraint | None = None
     ask_startds: bool = True
+    archive: str | None = None  # its folder
+    has_pool: bool = True  # False for an archive that is read apart from its pool
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the pool tells of the same GPUs and jobs as the history does."""
+        return self.has_pool and not self.files
 
     def history(self, period: Period) -> JobHistory:
+        if self.archive:
+            return ArchiveHistory(self.archive, self.pool, period, self.constraint, self.has_pool)
         return JobHistory(self.files, self.pool, period, self.constraint)
 
     @property
@@ -44,6 +54,8 @@ class Sources(NamedTuple):
         """Those that make another command read what this one reads."""
         if self.files:
             return ["--history-file", *(self.files if len(self.files) <= 3 else ["FILE..."])]
+        if self.archive and not self.has_pool:
+            return ["--archive", self.archive]
         return ["--pool", self.pool.collector] if self.pool.collector else []
 
     def leases_to_count(self, leases: Sequence[Lease], notes: list[str]) -> Sequence[Lease]:
@@ -64,7 +76,7 @@ class Sources(NamedTuple):
     def slots_if_any(self, notes: list[str], machines: Collection[str] = ()) -> list[LiveSlot] | None:
         """None for a report on files, or where the collector doesn't answer."""
         try:
-            return None if self.files else self.slots(notes, machines)
+            return self.slots(notes, machines) if self.is_live else None
         except UserError as error:
             notes.append(f"the GPUs' present state is not known: {error}")
             return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 
 from condor_gpu_monitor.common.attributes.reading import Detail, Gpu
@@ -54,8 +54,8 @@ class JobSearch:
         slots = sources.slots_if_any(self.notes, machines) if machines else None
         self._slots = {slot.global_job_id: slot for slot in slots or () if slot.global_job_id}
 
-    def _fetch(self, constraint: str) -> Iterator[Ad]:
-        for job, ad in self._history.ads(constraint, [*EXTRA_ATTRIBUTES, *SELECTION_ATTRIBUTES]):
+    def _fetch(self, constraint: str, clusters: Collection[int]) -> Iterator[Ad]:
+        for job, ad in self._history.ads(constraint, [*EXTRA_ATTRIBUTES, *SELECTION_ATTRIBUTES], clusters):
             if isinstance(job.detail, Detail):
                 for gpu in job.detail.devices:
                     self._in_files[gpu.uuid or job.last_host, gpu.id] = gpu
@@ -84,7 +84,7 @@ class JobSearch:
         if job.status != "idle" or not job.gpus:
             return []
         found = no_match_advice(job, self._known_gpus())
-        if not (found or self._sources.files):
+        if not found and self._sources.is_live:
             pool = self._sources.pool
             found = require_gpus_advice(pool, job.ad, self._known_gpus()) or lease_advice(
                 pool, job.ad, self.notes
@@ -93,7 +93,7 @@ class JobSearch:
 
     def _known_gpus(self) -> KnownGpus:
         pool = self._sources.pool
-        if self._known is None and self._sources.files and not pool.collector:
+        if self._known is None and not self._sources.is_live and not pool.collector:
             gpus = [OfferedGpu(model_name(gpu), gpu.memory_total) for gpu in self._in_files.values()]
             self._known = KnownGpus([Offer([gpu], None) for gpu in gpus], "files")
         elif self._known is None:

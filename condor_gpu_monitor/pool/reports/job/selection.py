@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import re
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -37,8 +37,8 @@ _SCHEMA = """
     CREATE INDEX by_original ON ads (original) WHERE original NOTNULL;
 """
 
-# Gives the ads that a constraint selects. Files give all of theirs.
-Fetch = Callable[[str], Iterable[Ad]]
+# Gives the ads that a constraint selects, as `JobHistory.ads` does with these clusters.
+Fetch = Callable[[str, Collection[int]], Iterable[Ad]]
 
 
 class JobKey(NamedTuple):
@@ -134,7 +134,7 @@ class Selection:
             self._load_cluster_or_dag(wanted.cluster or 0)
         else:
             one_job = f"ClusterId == {wanted.cluster} && ProcId == {wanted.proc}"
-            self._load(one_job, lambda key, _: key[1:3] == wanted[:2] or None)
+            self._load(one_job, lambda key, _: key[1:3] == wanted[:2] or None, wanted.cluster or 0)
         self._refuse_namesakes()
 
     def __iter__(self) -> Iterator[tuple[JobKey, list[Ad]]]:
@@ -159,11 +159,11 @@ class Selection:
             )[0]
         )
 
-    def _load(self, constraint: str, choose: Callable[[JobKey, Ad], bool | None]) -> None:
+    def _load(self, constraint: str, choose: Callable[[JobKey, Ad], bool | None], *clusters: int) -> None:
         """Stores the fetched ads. `choose` gives None for one to drop, and False if it can't yet tell."""
         wanted = self.wanted
         schedds = () if self._in_files is None else [wanted.schedd] if wanted.schedd else self._in_files
-        for ad in self._fetch(constraint):
+        for ad in self._fetch(constraint, clusters):
             key = key_of(ad)
             if not key or (chosen := choose(key, ad)) is None:
                 continue
@@ -218,7 +218,9 @@ class Selection:
             return is_chosen or (False if dag else None)
 
         self._load(
-            f'ClusterId == {cluster} || DAGManJobId == {cluster} || JobBatchId =?= "{batch_id}"', belongs
+            f'ClusterId == {cluster} || DAGManJobId == {cluster} || JobBatchId =?= "{batch_id}"',
+            belongs,
+            cluster,
         )
         execute, dags = self.database.execute, set[tuple[str, int]]()
         sub_dags = "SELECT schedd, cluster FROM ads WHERE chosen AND on_scheduler AND cluster != ?"
@@ -226,7 +228,11 @@ class Selection:
             dags |= deeper
             if self._in_files is None:
                 clusters = ", ".join(sorted({str(dag) for _, dag in deeper}))
-                self._load(f'member(DAGManJobId, {{{clusters}}}) && JobBatchId =!= "{batch_id}"', belongs)
+                self._load(
+                    f'member(DAGManJobId, {{{clusters}}}) && JobBatchId =!= "{batch_id}"',
+                    belongs,
+                    *(dag for _, dag in deeper),
+                )
             self.database.executemany("UPDATE ads SET chosen = 1 WHERE schedd = ? AND dag = ?", deeper)
         execute("DELETE FROM ads WHERE NOT chosen")
         # Anyone can write a DAGManJobId into a job of their own.

@@ -118,7 +118,7 @@ class Watch:
         if not self._schedds:
             self._schedds, self._unfound = self._pool.schedds()
 
-        def fetch(constraint: str) -> Iterator[Ad]:
+        def fetch(constraint: str, clusters: object = ()) -> Iterator[Ad]:
             questions = {ad["name"]: partial(queued_jobs, ad, constraint) for ad in self._schedds}
             for name, answer in ask_each(questions, min(self._pool.timeout, QUEUE_TIMEOUT)):
                 if isinstance(answer, Failure):
