@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.leases.lease import Lease
@@ -11,22 +11,8 @@ from condor_gpu_monitor.pool.ads.classads import Constraint
 from condor_gpu_monitor.pool.ads.live import LiveSlot
 from condor_gpu_monitor.pool.ads.queries import Pool
 from condor_gpu_monitor.pool.archive.history import ArchiveHistory
-from condor_gpu_monitor.pool.history.coverage import Coverage, Period
+from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.history.reader import JobHistory
-from condor_gpu_monitor.pool.history.run import JobRun
-
-
-class RunReader(Protocol):
-    def add(self, run: JobRun) -> None: ...
-
-
-def read_through(history: JobHistory, *readers: RunReader, extra: Sequence[str] = ()) -> Coverage:
-    """Gives each run to each reader. `extra` is that of `JobHistory.runs`."""
-    adders = [reader.add for reader in readers]
-    for run in history.runs(extra):
-        for add in adders:
-            add(run)
-    return history.coverage
 
 
 class Sources(NamedTuple):
