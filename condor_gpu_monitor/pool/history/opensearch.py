@@ -15,15 +15,12 @@ from contextlib import closing, contextmanager
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from opensearchpy import OpenSearch, exceptions, helpers
+
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.pool.ads.classads import Ad, AdParser
 from condor_gpu_monitor.pool.history.documents import ad_from_document
 from condor_gpu_monitor.pool.history.job_ad import is_job_ad
-
-try:
-    from opensearchpy import OpenSearch, exceptions, helpers
-except ImportError:
-    raise UserError("reading an index needs the Python package opensearch-py") from None
 
 # The documents that have been read, by the start of their hour in milliseconds. It is fit for JSON.
 Position = dict[str, int]

@@ -1,8 +1,10 @@
 """The checks of machines that run no GPU job."""
 
+import json
+
 import pytest
 
-from condor_gpu_monitor.admin.diagnose.access_point import check_command, check_history
+from condor_gpu_monitor.admin.diagnose.access_point import check_archive, check_command, check_history
 from condor_gpu_monitor.admin.diagnose.finding import attempt, ok
 from condor_gpu_monitor.admin.diagnose.pool import check_machines
 from condor_gpu_monitor.admin.diagnose.roles import Role, has_gpu_on_bus, roles_of
@@ -98,3 +100,23 @@ def test_machines_without_the_monitor_are_named():
 def test_a_check_that_breaks_stops_no_other():
     broken, fine = attempt(lambda: {}["x"], lambda: [ok("pool", "fine")])
     assert (broken.cause, fine.message) == ("check-failed", "fine")
+
+
+@pytest.mark.parametrize(
+    ("age", "schedd", "host", "causes"),
+    [
+        (300, {}, "", []),
+        (3600, {}, "", ["archive-stopped"]),
+        (3600, {}, "ap2", []),
+        (300, {"failure": "no answer"}, "ap1", ["silent-schedd"]),
+        (300, {"failure": "no answer", "is_retired": True}, "", []),
+    ],
+)
+def test_an_archive_that_has_stopped_or_lacks_a_schedd_is_a_fault(tmp_path, age, schedd, host, causes):
+    (tmp_path / "manifest.json").write_text(json.dumps({"updated": NOW - age, "schedds": {"ap1": schedd}}))
+    knobs = {
+        "GPU_MONITOR_ARCHIVE": str(tmp_path),
+        "GPU_MONITOR_ARCHIVE_HOST": host,
+        "FULL_HOSTNAME": "ap1.a.org",
+    }
+    assert [finding.cause for finding in check_archive(knobs, NOW) if finding.cause] == causes
