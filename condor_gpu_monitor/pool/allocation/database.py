@@ -123,7 +123,8 @@ class Database:
         """Creates or replaces a small table, with `columns` like "id INT, name TEXT" and finite numbers."""
         names = [column.split()[0] for column in columns.split(", ")]
         self.execute(
-            f"CREATE OR REPLACE TABLE {name} AS SELECT unnest(?::JSON::STRUCT({columns})[], max_depth := 2)",
+            f"""CREATE OR REPLACE TABLE {name} AS
+            SELECT unnest(item::STRUCT({columns})) FROM (SELECT unnest(?::JSON::JSON[]) AS item)""",
             json.encode([dict(zip(names, row)) for row in rows]).decode(),
         )
 
