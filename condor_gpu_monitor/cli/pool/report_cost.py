@@ -45,10 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    period, archive = (
-        options.period_of(arguments, time.time()),
-        arguments.archive or options.sources_of(arguments).archive,
-    )
+    period = options.period_of(arguments, time.time())
+    archive = arguments.archive or options.sources_of(arguments).archive
     bills = ClosedBills(archive) if archive else None
     if arguments.close or arguments.changes or arguments.carry_over:
         _check_closing(arguments, period, bills)
@@ -127,7 +125,8 @@ def _bill(
         if has_appendices:
             add_appendices(issued, bill, table)
         if bills and arguments.close:
-            closed = bills.close(issued, rates, leases, coverage, table.database)
+            read_files = rates.path, options.leases_path(arguments), *sources.files
+            closed = bills.close(issued, rates, leases, coverage, table.database, read_files)
             _print_closed(arguments, bills, closed, is_new=True)
             return
     wrote = _save_invoices(issued, arguments.invoice_dir, time.time(), coverage.notes)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from decimal import Decimal
@@ -200,9 +200,19 @@ class ClosedBills:
             yield
 
     def close(
-        self, bill: IssuedBill, rates: Rates, leases: Sequence[Lease], coverage: Coverage, database: Database
+        self,
+        bill: IssuedBill,
+        rates: Rates,
+        leases: Sequence[Lease],
+        coverage: Coverage,
+        database: Database,
+        read_files: Iterable[str],
     ) -> ClosedBill:
-        """Stores the bill, and the table `items` of `database`. The caller holds the lock."""
+        """Stores the bill, and the table `items` of `database`. The caller holds the lock.
+
+        Others may read it only if they may read each of `read_files`, from which it was made.
+        """
+        is_public = all(os.stat(path).st_mode & 0o004 for path in read_files if os.path.isfile(path))
         period, files = coverage.period, {}
         if os.path.lexists(self.folder / f"{bill.name}.json"):
             raise UserError(f"{self.folder} already has a bill named {bill.name}")
@@ -231,7 +241,9 @@ class ClosedBills:
         files[f"{bill.name}.json"] = json.encode(closed)
         try:
             for name, content in files.items():
-                replace_file(str(self.folder / name), content, durable=True)
+                replace_file(
+                    str(self.folder / name), content, durable=True, mode=0o644 if is_public else 0o600
+                )
         except OSError as error:
             raise UserError(
                 f"the bill is not closed: cannot write to {self.folder}: {error.strerror}"

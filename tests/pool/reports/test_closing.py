@@ -68,7 +68,9 @@ def test_a_closed_bill_stays_and_its_changes_go_on_the_next_one_once(command, co
 
 def test_lost_records_are_no_change_and_a_period_is_closed_only_once(command, cost):
     rates = "--rates", command.file(FLAT, "rates.csv")
+    (command.folder / "rates.csv").chmod(0o600)
     closed = cost(ADS, *MARCH, *rates, "--close", "--csv")
+    assert {it.stat().st_mode & 0o777 for it in (command.folder / "archive/bills").iterdir()} == {0o600}
     again = cost([ADS[0], ADS[2]], *MARCH, "--close", "--csv")
     assert (again.code, again.out) == (0, closed.out) and "1 of its jobs are no longer on record" in again.err
     other = cost(ADS, *MARCH, "--by", "machine", "--json")
