@@ -6,7 +6,7 @@ import argparse
 import os
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import closing
 
 from condor_gpu_monitor.cli.pool import report_options as options
@@ -20,7 +20,7 @@ from condor_gpu_monitor.common.tables.text import printable
 from condor_gpu_monitor.common.tables.writers import write_table
 from condor_gpu_monitor.pool.ads.queries import knob
 from condor_gpu_monitor.pool.allocation.database import temporary_database
-from condor_gpu_monitor.pool.archive import coverage, store, update
+from condor_gpu_monitor.pool.archive import coverage, states, store, update
 from condor_gpu_monitor.pool.archive.jobs import KNOB, RULES, JobWriter, kept_attributes
 from condor_gpu_monitor.pool.archive.manifest import Manifest, Schedd
 from condor_gpu_monitor.pool.history.coverage import Period
@@ -54,8 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     summary = "show what is covered, each gap and each silent schedd, and check every file"
     options.add_action(actions, "status", summary, _status, folder, options.json_option)
-    retire = options.add_action(actions, "retire", "stop expecting a schedd that is gone", _retire, folder)
-    retire.add_argument("schedd", metavar="SCHEDD")
+    retire = options.add_action(
+        actions, "retire", "stop expecting a schedd or a machine that is gone", _retire, folder
+    )
+    retire.add_argument("retired", metavar="NAME", help="the schedd's or the machine's")
+    retire.add_argument(
+        "--backdate", action="store_true", help="retire a machine as of when it left the pool"
+    )
     discard = options.add_action(actions, "discard", "give up a damaged file", _discard, folder)
     discard.add_argument("file", metavar="FILE", help="as `archive status` names it")
 
@@ -88,10 +93,13 @@ def _update(arguments: argparse.Namespace) -> int:
             warn(read.notes)
             faults = read.gaps
         elif reads_pool:
+            update.add_sample(archive, pool)
             update.add_from_pool(jobs, pool)
             _restrict(folder, filter(None, [knob("HISTORY")]))
             silent = (it._replace(gaps=[]) for it in coverage.schedd_coverages(archive.manifest))
             faults = [sentence for it in silent for sentence in it.gap_sentences(Period())]
+            if failure := states.SampleLog.of(archive.manifest).failure:
+                faults.append(f"the GPUs were not sampled, because {failure}")
         archive.commit()
         if index[0]:
             _read_index(jobs, *index, arguments.timeout)
@@ -167,9 +175,24 @@ def _status(arguments: argparse.Namespace) -> int:
     ]
     problems = [sentence for it in schedds for sentence in it.gap_sentences(Period())]
     problems += [gap for file in manifest.file_warnings.values() for gap in file.gaps] + damage
+    samples = states.SampleLog.of(manifest)
+    problems += [*samples.gap_sentences(Period()), *samples.absence_sentences()]
     updated = manifest.updated and int(manifest.updated)
     if arguments.form == "json":
-        summary = {"Folder": folder, "Format": manifest.format, "Pool": manifest.pool, "Updated": updated}
+        summary: Row = {
+            "Folder": folder,
+            "Format": manifest.format,
+            "Pool": manifest.pool,
+            "Updated": updated,
+        }
+        summary["Samples"] = {
+            "Since": samples.first,
+            "Until": samples.last,
+            "Gaps": [{"Since": since, "Until": until} for since, until in samples.gaps],
+            "Absent": [
+                {"Machine": name, "State": it[0], "Since": it[1]} for name, it in samples.absent.items()
+            ],
+        }
         print_json({**summary, "Ads": ads, "Bytes": size, "Schedds": rows, "Problems": problems})
         return int(bool(damage))
     print(f"The archive {printable(folder)} has {ads:,} job ad(s), in {size / 1e6:,.1f} MB.")
@@ -178,6 +201,8 @@ def _status(arguments: argparse.Namespace) -> int:
         print(
             f"It was last updated from {printable(manifest.pool or '')} at {show_time(updated)}, {age} ago."
         )
+    if samples.first and samples.last:
+        print(f"It has the GPUs' states from {show_time(samples.first)} to {show_time(samples.last)}.")
     print()
     write_table(Table("", SCHEDD_COLUMNS, rows, when_empty="It covers no schedd's history."), "text")
     print(
@@ -186,18 +211,36 @@ def _status(arguments: argparse.Namespace) -> int:
     return int(bool(damage))
 
 
+def _named(name: str, known: Collection[str]) -> str | None:
+    """The one known name that is this one, if need be with another case or with more of its domain."""
+    found = [name] if name in known else [it for it in known if same_machine(it, name)]
+    return found[0] if len(found) == 1 else None
+
+
 def _retire(arguments: argparse.Namespace) -> int:
-    folder = options.archive_folder(arguments)
+    folder, name = options.archive_folder(arguments), arguments.retired
     store.read_manifest(folder)
     with store.writing(folder) as archive:
-        known = [it.name for it in coverage.schedd_coverages(archive.manifest)]
-        found = [it for it in known if it == arguments.schedd]
-        found = found or [it for it in known if same_machine(it, arguments.schedd)]
-        if len(found) != 1:
-            raise UserError(f"the archive has no one schedd {arguments.schedd}; it has {', '.join(known)}")
-        archive.manifest.schedds.setdefault(found[0], Schedd()).is_retired = True
+        schedds = {it.name: it for it in coverage.schedd_coverages(archive.manifest)}
+        schedd, machine = _named(name, schedds), _named(name, states.SampleLog.of(archive.manifest).absent)
+        if not (schedd or machine):
+            raise UserError(
+                f"{name} is not down as a machine, and the archive has no one schedd of that name; "
+                f"its schedds are {', '.join(schedds) or 'none'}"
+            )
+        # A host may have a working schedd beside GPUs that are gone.
+        schedd = None if machine and schedd and not schedds[schedd].failure else schedd
+        if schedd:
+            archive.manifest.schedds.setdefault(schedd, Schedd()).is_retired = True
+        if machine:
+            states.retire_machine(archive, machine, arguments.backdate)
         archive.commit()
-    print(f"Retired {printable(found[0])}. Its jobs stay, and it is expected again if it answers again.")
+    if schedd:
+        print(f"Retired {printable(schedd)}. Its jobs stay, and it is expected again if it answers again.")
+    if machine:
+        print(
+            f"Retired the absent GPUs of {printable(machine)}. They count as installed again if they return."
+        )
     return 0
 
 

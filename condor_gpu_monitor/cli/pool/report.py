@@ -12,6 +12,7 @@ REPORTS = {
     "job": "a job's or a sweep's use of its GPUs, with advice, or a live watch",
     "usage": "GPU-hours allocated, used, idle and unmeasured",
     "runs": "one row for each run, as a table, CSV, JSON or Parquet",
+    "hours": "a cause and an owner for every installed GPU-hour",
     "idle": "GPUs that are held and idle, now or over a period",
     "pool": "every GPU node now: its GPUs that are busy, idle, free or sick, and its monitor",
     "leases": "each lease beside the use of its GPUs",

@@ -66,12 +66,14 @@ def allocation_table(
     attributes: Sequence[str] = (),
     daily: bool = False,
     cuts: Iterable[float] = (),
+    spanning: Iterable[float] = (),
     charges: bool = True,
     now: float = math.inf,
 ) -> Iterator[AllocationTable]:
     """Reads the history through, and yields the table of its period.
 
     No row crosses the start of a local month, one of the Unix times `cuts` or, with `daily`, a midnight.
+    The table of those spans also reaches the times `spanning`. Both are taken after the history is read.
     Without `charges` it is quicker to build, but the column `charged` is not to be used. Leases count up to
     `now`.
     """
@@ -107,6 +109,7 @@ def allocation_table(
         _set_period(database, "certain", certain or Period(0, 0))
         leased = [end for it in reservations for end in it.period]
         dated += [min(max(end, certain.since), certain.until) for end in leased] if certain else []
+        dated += spanning
         _load_spans(database, min(dated, default=0), max(dated, default=0), daily, cuts)
         database.execute_file(__package__, "sql/dividing.sql")
         if database.rows("SELECT 1 FROM pieces LIMIT 1"):

@@ -12,13 +12,14 @@ from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.pool.ads.classads import Ad, Constraint
 from condor_gpu_monitor.pool.ads.queries import Pool
 from condor_gpu_monitor.pool.allocation.database import Database, temporary_database
+from condor_gpu_monitor.pool.allocation.leases import Outage
 from condor_gpu_monitor.pool.allocation.runs import COLUMNS, attribute_json
-from condor_gpu_monitor.pool.archive import jobs
+from condor_gpu_monitor.pool.archive import jobs, states
 from condor_gpu_monitor.pool.archive.coverage import add_intervals, schedd_coverages
 from condor_gpu_monitor.pool.archive.jobs import KNOB, RULES, JobWriter, as_json, attributes_in, stored_ads
 from condor_gpu_monitor.pool.archive.manifest import Part
 from condor_gpu_monitor.pool.archive.store import Archive
-from condor_gpu_monitor.pool.archive.update import add_from_pool
+from condor_gpu_monitor.pool.archive.update import add_from_pool, add_sample
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.history.job_ad import QUEUED, JobAd
 from condor_gpu_monitor.pool.history.reader import JobHistory
@@ -33,6 +34,7 @@ class ArchiveHistory(JobHistory):
     """Reads the archive in `folder`, and with `asks_pool` also what its last update could not know."""
 
     archive: Archive  # from `create_runs` on
+    _has_sampled = False
 
     def __init__(
         self, folder: str, pool: Pool, period: Period, constraint: Constraint | None, asks_pool: bool
@@ -79,6 +81,19 @@ class ArchiveHistory(JobHistory):
         self._add_coverage()
         self.finish()
         return sum(part.rows for part in parts) <= FEW_ADS
+
+    def samples(self) -> states.SampleLog:
+        """The log of the GPUs' samples, after a new one if the period needs it. Call `create_runs` first."""
+        last = states.SampleLog.of(self.archive.manifest).last
+        if self._asks_pool and last and last < self.period.until and not self._has_sampled:
+            self._has_sampled = True
+            add_sample(self.archive, self.pool)
+        return states.SampleLog.of(self.archive.manifest)
+
+    def outages(self) -> list[Outage]:
+        """The times at which a machine was down, or a GPU offline or in quarantine."""
+        self.samples()
+        return states.outages(self.archive, self.period)
 
     def _open(self, database: Database, attributes: Sequence[str]) -> None:
         self.archive = archive = database.cleanup.enter_context(closing(Archive(self.folder, database)))

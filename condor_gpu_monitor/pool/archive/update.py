@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.pool.ads.classads import Ad, AdParser
 from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
-from condor_gpu_monitor.pool.ads.queries import Pool
-from condor_gpu_monitor.pool.archive import coverage
+from condor_gpu_monitor.pool.ads.queries import COLLECTOR_TIMEOUT, Pool
+from condor_gpu_monitor.pool.archive import coverage, states
+from condor_gpu_monitor.pool.archive.demand import waiting_jobs
 from condor_gpu_monitor.pool.archive.jobs import JobWriter
 from condor_gpu_monitor.pool.archive.manifest import CoveredInterval, FileWarnings, Manifest, Schedd
+from condor_gpu_monitor.pool.archive.sampling import sample_pool
 from condor_gpu_monitor.pool.archive.schedds import HISTORY, ScheddRead, new_ads
+from condor_gpu_monitor.pool.archive.store import Archive
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.history.files import each_file
 from condor_gpu_monitor.pool.history.job_ad import FINISHED
@@ -27,6 +30,22 @@ if TYPE_CHECKING:
 
 # A history that was empty this few seconds ago has not filled all its files since.
 _NO_ROTATION_WITHIN = 3600
+
+
+def add_sample(archive: Archive, pool: Pool) -> None:
+    """Adds what each GPU is doing now, and which GPU jobs wait. The manifest records a failure."""
+    try:
+        sample = sample_pool(pool)
+    except UserError as error:
+        states.record_failure(archive.manifest, str(error))
+        return
+    listed = {str(location["name"]): location for location in sample.schedds}
+    unlisted = [
+        name for name, it in archive.manifest.schedds.items() if name not in listed and not it.is_retired
+    ]
+    states.record_sample(
+        archive, sample, waiting_jobs(listed, unlisted, min(pool.timeout, COLLECTOR_TIMEOUT))
+    )
 
 
 def add_from_pool(jobs: JobWriter, pool: Pool) -> None:

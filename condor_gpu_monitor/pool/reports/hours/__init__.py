@@ -1,0 +1,1 @@
+"""`report hours`: a cause and an owner for every installed GPU-hour."""
