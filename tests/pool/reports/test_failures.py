@@ -54,6 +54,8 @@ def test_report_pool_names_them_from_the_archive(command, monkeypatch):
     monkeypatch.setattr(report_pool.time, "time", lambda: NOW)
     file = command.file(history(lambda device, owner, run: device < 4))
     assert command("archive", "update", "--archive", "archive", "--history-file", file).code == 0
-    result = command("report", "pool", "--problems", "--json", "--archive", "archive", "--since", "2026-03-01")
+    result = command(
+        "report", "pool", "--problems", "--json", "--archive", "archive", "--since", "2026-03-01"
+    )
     [row] = json.loads(result.out)
     assert result.code == 3 and row["Detail"].startswith("80 of 80 runs failed on node0, for 5 owners")

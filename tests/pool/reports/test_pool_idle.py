@@ -199,7 +199,7 @@ def test_gpus_without_a_job(seen):
         "user2",
         f"ssh node1 sudo kill {seen.left}",
     )
-    assert len(rows["free"]["GPUs"]) == 2
+    assert len(rows["free"]["GPUs"]) == 1  # The other unclaimed GPU has the stale context.
 
 
 def test_gpus_are_closed_only_where_start_is_false_for_every_job(seen):
