@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -19,7 +20,6 @@ import msgspec
 from condor_gpu_monitor.common.attributes import declared
 from condor_gpu_monitor.common.attributes.reading import number
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.pool.ads.expressions import needed_for
 
 Ad = dict[str, Any]
 
@@ -36,6 +36,44 @@ _ANY_LINE = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*(.+)", re.ASCII | re.MULTILINE
 _JSON_EXPRESSION = re.compile(r"/Expr\((.*)\)/", re.DOTALL)
 # Older bindings raise built-in exceptions, and have no ClassAdException.
 _CLASSAD_ERRORS = (getattr(classad2, "ClassAdException", ValueError), ValueError, RuntimeError, TypeError)
+
+# The limits on an expression that is evaluated.
+MOST_CHARACTERS = 256 * 1024
+MOST_TERMS = 500  # names and operators, with those of each attribute that it names
+
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
+_DEFINITION = re.compile(r"\b([a-z_]\w*)\s*=(?![=?!])")
+_LITERAL = re.compile(r"\b(?:\d+(?:\.\d*)?(?:e[+-]?\d+)?|true|false|undefined)\b")
+_TERM = re.compile(r"\w+|[^\w\s;,)\]}]")
+# These evaluate text, run a pattern, or make a result far larger than their arguments.
+_UNBOUNDED = re.compile(r"eval\w*|\w*regexp\w*|replace(?:all)?|countmatches|debug|'")
+
+
+def needed_for(name: str, source_of: Callable[[str], str | None]) -> set[str] | None:
+    """The lower-case `name` and the attributes that evaluating it reads; None if that isn't safe.
+
+    Owners write their own ads. The parser of `classad2` overflows the stack on a long expression, and a few
+    short ones that each name the one before twice take it years to evaluate.
+    """
+    needed, pending, terms, characters = set(), [name], 0, 0
+    while pending:
+        name = pending.pop()
+        source = source_of(name)
+        if source is None:
+            continue
+        needed.add(name)
+        characters += len(source)
+        if characters > MOST_CHARACTERS or source.count('\\"') > MOST_TERMS:
+            return None
+        bare = _LITERAL.sub(" ", _STRING.sub(" ", source).lower())
+        found = _TERM.findall(_DEFINITION.sub(" ", bare))
+        terms += len(found)
+        if terms > MOST_TERMS or any(map(_UNBOUNDED.fullmatch, found)):
+            return None
+        if set(_DEFINITION.findall(bare)).intersection(found) or "/*" in bare or "//" in bare:
+            return None  # A nested ad names its own members, or a comment hides quotes from this count.
+        pending += found
+    return needed
 
 
 def plain(value: Any) -> Any:
@@ -95,7 +133,7 @@ class AdParser:
         self.wanted = sorted({name.lower() for name in wanted})
         # Indented lines are rare, so all of them are taken.
         names = rf"{_pattern_for(self.wanted)}| [ \t]*\w+|\t[ \t]*\w+"
-        self._wanted_lines = re.compile(rf"\n({names})[ \t]*=[ \t]*(.*)", re.ASCII).findall
+        self._wanted_lines = re.compile(rf"\n({names})(?: = |[ \t]*=[ \t]*)(.*)", re.ASCII).findall
 
     def from_text(self, record: str) -> Ad:
         """Parses one ad in `-long` form, in which a newline comes before each line.
@@ -105,11 +143,10 @@ class AdParser:
         lines = self._wanted_lines(record)
         if not lines:
             return {}
-        spelled, sources = map(list, zip(*lines))
-        names = " ".join(spelled).lower().split()
-        if _DETAIL in names:
-            nested = names.index(_DETAIL)
-            sources[nested] = _nested_as_json(sources[nested])
+        spelled, sources = zip(*lines)
+        names, nested = _lower_names(" ".join(spelled))
+        if nested is not None:
+            sources = (*sources[:nested], _nested_as_json(sources[nested]), *sources[nested + 1 :])
         # JSON allows no newline in a string, so an unclosed one can't swallow the next value.
         array = "[\t" + "\n,\t".join(sources) + "]"
         try:
@@ -117,7 +154,7 @@ class AdParser:
             values = () if "\\" in array else _decode(array.replace("\tundefined", "\tnull"))
         except _JSON_ERRORS:
             values = ()
-        if len(values) == len(names) == len(set(names)):
+        if len(values) == len(names) == len(lines):
             return {name: value for name, value in zip(names, values) if value is not None}
         return self._from_any_text(record)
 
@@ -165,6 +202,13 @@ class AdParser:
                     ad[other] = ""
         markers = [name + UNEVALUATED for name in names if name + UNEVALUATED in self.wanted]
         return from_classad(ad, [*names, *markers])
+
+
+@lru_cache(maxsize=4096)
+def _lower_names(spelled: str) -> tuple[list[str], int | None]:
+    """The distinct names in `spelled`, in lower case, and the place of GPUsDetailUsage among them."""
+    names = list(dict.fromkeys(map(sys.intern, spelled.lower().split())))
+    return names, names.index(_DETAIL) if _DETAIL in names else None
 
 
 def _pattern_for(names: list[str], exact_letters: int = 2) -> str:
@@ -234,7 +278,7 @@ class Constraint:
         # Function names among these do no harm, and the words in a string serve `eval("...")`.
         self.attributes = sorted(set(re.findall(r"\b[a-z_]\w*", expression.lower(), re.ASCII)))
         # The attributes that it surely names, as it spells them.
-        bare = re.sub(r'"(?:[^"\\]|\\.)*"|\b(?:MY|TARGET)\.', " ", expression, flags=re.IGNORECASE)
+        bare = re.sub(r"(?i)\b(?:MY|TARGET)\.", " ", _STRING.sub(" ", expression))
         words = re.findall(r"(?<![.\w])[A-Za-z_]\w*\b(?!\s*(?:\(|=[^=?!]))", bare, re.ASCII)
         self.references = [word for word in dict.fromkeys(words) if word.lower() not in _KEYWORDS]
         self._verdicts: dict[str, bool] = {}

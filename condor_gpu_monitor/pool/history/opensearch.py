@@ -12,6 +12,7 @@ import ssl
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -76,12 +77,9 @@ class Index:
             raise UserError(f"cannot read certificates from {ca_file}: {error.strerror}") from None
         self.url, self._name = url, unquote(name)
         self.notes: list[str] = []  # warnings of documents that were left out
-        self._client = OpenSearch(
-            [{"host": parts.hostname, "port": port, "url_prefix": prefix, "use_ssl": is_encrypted}],
-            http_auth=login_file and _read_login(login_file),
-            ssl_context=context,
-            timeout=timeout,
-        )
+        host = {"host": parts.hostname, "port": port, "url_prefix": prefix, "use_ssl": is_encrypted}
+        login = login_file and _read_login(login_file)
+        self._connect = partial(OpenSearch, [host], http_auth=login, ssl_context=context, timeout=timeout)
 
     def pages(
         self, attributes: Iterable[str], position: Mapping[str, int]
@@ -91,14 +89,14 @@ class Index:
         Each page comes with the position from which to resume once the page is stored. An ad may come again.
         """
         parser, others = AdParser(attributes), 0
-        with self._explained(), closing(self._client):
-            counts = self._counts_by_hour()
+        with self._explained(), closing(self._connect()) as client:
+            counts = self._counts_by_hour(client)
             # Hours that the index has deleted are forgotten.
             position = {hour: count for hour, count in position.items() if hour in counts}
             for hours in _groups({hour: n for hour, n in counts.items() if position.get(hour) != n}):
                 ads: list[Ad] = []
                 read: Counter[str] = Counter()
-                for hit in self._hits(hours):
+                for hit in self._hits(client, hours):
                     if len(ads) == PAGE_ADS:
                         yield ads, position
                         ads = []
@@ -115,13 +113,14 @@ class Index:
         if others:
             self.notes.append(f"{others} document(s) of {self.url} are no job ads, and are left out")
 
-    def _counts_by_hour(self) -> Position:
+    def _counts_by_hour(self, client: OpenSearch) -> Position:
+        """How many documents of GPU jobs the index has for each hour."""
         by_hour = {"date_histogram": {"field": _TIME, "fixed_interval": "1h", "missing_bucket": True}}
         composite: dict[str, Any] = {"size": 10_000, "sources": [{"hour": by_hour}]}
         counts = {}
         while True:
             body = {"size": 0, "query": _HAS_GPUS, "aggs": {"hours": {"composite": composite}}}
-            reply = self._client.search(
+            reply = client.search(
                 index=self._name, body=body, allow_no_indices=False, allow_partial_search_results=False
             )
             if not isinstance(reply, dict) or "aggregations" not in reply:
@@ -137,7 +136,8 @@ class Index:
                 return counts
             composite["after"] = found["after_key"]
 
-    def _hits(self, hours: list[str]) -> Iterator[dict[str, Any]]:
+    def _hits(self, client: OpenSearch, hours: list[str]) -> Iterator[dict[str, Any]]:
+        """The documents of GPU jobs in these hours, oldest first, through a scroll."""
         ranges = [
             {"range": {_TIME: {"gte": int(hour), "lt": int(hour) + _HOUR, "format": "epoch_millis"}}}
             for hour in hours
@@ -147,7 +147,7 @@ class Index:
             "sort": [{_TIME: {"unmapped_type": "date"}}],
             "_source": {"excludes": ["Env*", "Arg*", "metadata"]},
         }
-        yield from helpers.scan(self._client, query, index=self._name, size=REQUEST_ADS, preserve_order=True)
+        yield from helpers.scan(client, query, index=self._name, size=REQUEST_ADS, preserve_order=True)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
