@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import pytest
+from msgspec import structs
 from pytest import approx
 
 from condor_gpu_monitor.common.errors import UserError
@@ -15,7 +16,7 @@ from condor_gpu_monitor.pool.history.job_ad import SOURCE_ATTRIBUTES
 from condor_gpu_monitor.pool.history.opensearch import Index
 from condor_gpu_monitor.pool.history.reader import JobHistory
 from condor_gpu_monitor.pool.history.runs import runs_from_ads
-from tests.pool.reports.ads import job
+from tests.pool.reports.ads import DAY, MARCH, job
 from tests.support import opensearch as support
 from tests.support.nvidia import T4
 from tests.support.pool import Pool
@@ -58,9 +59,16 @@ def in_order(runs):
     return sorted(runs, key=lambda run: (run.job_id, run.number))
 
 
+def exact_part(run):
+    """All but what follows from the dates in GPUsDetailUsage, which a date field keeps in whole seconds."""
+    devices = [(gpu.id, gpu.model, gpu.share, gpu.average, gpu.memory) for gpu in run.devices]
+    rest = run._replace(figures_start=None, timeline_checks=(), idle_at_end=0, devices=())
+    return structs.asdict(rest), devices, run.steps()
+
+
 @pytest.mark.pool
 @pytest.mark.parametrize("kind", ["23.9", "25-nested"])
-def test_an_index_gives_the_runs_of_the_history_that_filled_it(server, kind):
+def test_an_index_gives_the_runs_of_the_history_that_filled_it(server, command, kind):
     """1.0 uses one of its two GPUs for 6 s. 2.0 is held, and then half busy for 4 s. 3.0 has no GPU."""
     port, client = server
     with Pool(kind, [T4] * 3) as pool:
@@ -106,8 +114,13 @@ def test_an_index_gives_the_runs_of_the_history_that_filled_it(server, kind):
         assert [(run.job_id, run.number) for run in runs] == [("1.0", 1), ("2.0", 1), ("2.0", 2)]
         assert [run.average for run in runs[::2]] == approx([1, 0.5], abs=0.15)
         if kind != "23.9":
-            assert runs == expected and runs[0].devices[0].model == "Tesla T4"
+            assert runs[0].devices[0].model == "Tesla T4" and runs[0].steps()
+            assert list(map(exact_part, runs)) == list(map(exact_part, expected))
         assert (read(index, position), index.notes) == (([], position), [])
+        assert command("archive", "update", "--archive", setup, "--index", index.url).code == 0
+        usage = command("report", "usage", "--json", "--archive", setup).by("Owner", "GPUHoursAllocated")
+        held = [2 * expected[0].seconds, expected[1].seconds + expected[2].seconds]
+        assert [usage[owner][0] * 3600 for owner in ("user1", "user2")] == approx(held, abs=0.01)
 
 
 def put(client, index, *ads):
@@ -142,6 +155,25 @@ def test_reading_resumes_after_any_page_and_finds_late_jobs(server, monkeypatch)
         assert set(clusters(stored + rest)) == set(range(40)) and len(stored + rest) <= 47
     put(client, "paged", job(40, at=1), job(41, at=-900))
     assert clusters(read(index, position)[0]) == [3, 4, 5, 40, 41]
+
+
+@pytest.mark.pool
+def test_an_archive_counts_each_job_once_and_takes_no_index_for_proof(server, command):
+    port, client = server
+
+    def update():
+        url = f"http://127.0.0.1:{port}/archived-*"
+        assert command("archive", "update", "--archive", "archive", "--index", url).code == 0
+        return command("report", "usage", "--json", "--archive", "archive")
+
+    put(client, "archived-1", job(1), job(2, at=5, hours=2))
+    assert update().by("Owner") == update().by("Owner") == {"user1": (3, 1.5, 1.5, 0)}
+    # Job 2 is there again under another time, and job 3 comes late.
+    put(client, "archived-2", job(2, at=5, hours=2, RecordTime=MARCH + DAY), job(3, at=1, hours=4))
+    assert (result := update()).by("Owner") == {"user1": (7, 3.5, 3.5, 0)} and "PARTIAL" in result.err
+    rates = command.file("Model,PerHour\n*,1\n", "rates.csv")
+    period = "--since", MARCH + 3600, "--until", MARCH + 7200
+    assert command("report", "cost", "--rates", rates, "--archive", "archive", *period).code == 1
 
 
 @pytest.mark.pool
