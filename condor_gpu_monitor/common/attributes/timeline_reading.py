@@ -68,13 +68,6 @@ def timeline_of(ad: dict[str, Any]) -> Timeline | None:
     return timeline
 
 
-def may_be_idle(text: object, below: float, seconds: float) -> bool:
-    """False if its use is surely not `below` for so long. Far quicker than decoding. Raises BadTimeline."""
-    found = checked_fields(text)
-    high_digits = found[6][::2]
-    return sum(map(high_digits.count, DIGITS[: (int(below * FULL) >> 6) + 1])) * int(found[3]) >= seconds
-
-
 def checked_fields(text: object) -> re.Match[str]:
     """The attribute's fields after its version, if its checksum is right. Raises BadTimeline."""
     found = _FORM.fullmatch(text) if isinstance(text, str) else None

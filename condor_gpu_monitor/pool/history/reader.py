@@ -14,7 +14,6 @@ from condor_gpu_monitor.pool.history.coverage import Coverage, Period, SourceSta
 from condor_gpu_monitor.pool.history.files import file_ads, file_records
 from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, JobAd
 from condor_gpu_monitor.pool.history.notes import RunNotes, is_unknown_slice
-from condor_gpu_monitor.pool.history.pauses import PauseRule
 from condor_gpu_monitor.pool.history.records import Record, SkipReason, read_record
 from condor_gpu_monitor.pool.history.run import JobRun, schedd_of
 from condor_gpu_monitor.pool.history.runs import each_run_once
@@ -36,7 +35,6 @@ class JobHistory:
         )
         self.coverage = Coverage(period)
         self.timelines = False  # whether runs have their `timeline`
-        self.pause_rule: PauseRule | None = None  # with one, runs have their `pauses`
 
     def runs(self, extra: Sequence[str] = ()) -> Iterator[JobRun]:
         """Each run that touches the period, once. Those that the options leave out aren't `selected`.
@@ -110,7 +108,7 @@ class JobHistory:
     def _records(self, extra: tuple[str, ...]) -> Iterator[Record]:
         attributes = _union(
             [*extra, *(self.constraint.attributes if self.constraint else ())],
-            [*ATTRIBUTES, "GPUsTimelineUsage"] if self.timelines or self.pause_rule else ATTRIBUTES,
+            [*ATTRIBUTES, "GPUsTimelineUsage"] if self.timelines else ATTRIBUTES,
         )
         to_records = partial(self._to_records, extra=extra)
         if self.files:
@@ -135,7 +133,7 @@ class JobHistory:
             record = read_record(job, ad, selected, extra)
             if not isinstance(record, SkipReason):
                 if record:
-                    yield self.pause_rule.applied(record, ad) if self.pause_rule else record
+                    yield record
             elif selected and self._may_touch_period(job):
                 coverage.skipped[record] += 1
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple, Optional, Union
+from typing import Any, Optional, Union
 
 from msgspec import Struct, structs
 
@@ -29,20 +29,6 @@ _MaybeNumber = Optional[Number]
 _MaybeInt = Optional[int]
 _MaybeText = Optional[str]
 _MaybeOutcome = Optional[Outcome]
-
-
-class Pause(NamedTuple):
-    """A stretch in which a run's GPUs were idle."""
-
-    start: Number
-    end: Number
-    seconds: Number  # those that were measured
-    busy: Number  # GPU-seconds
-    is_first: bool  # the run began with it
-    is_last: bool
-
-
-_MaybePauses = Optional[tuple[Pause, ...]]
 
 
 class JobRun(Struct, frozen=True, gc=False, array_like=True):
@@ -95,7 +81,6 @@ class JobRun(Struct, frozen=True, gc=False, array_like=True):
     timeline: _MaybeText = None  # GPUsTimelineUsage, if the reader was asked for it
     timeline_checks: tuple[Any, ...] = ()  # the figures in the ad with which the timeline must agree
     stands_for: int = 1  # runs; 0 for the other nodes of a parallel job's run
-    pauses: _MaybePauses = ()  # if the reader was asked for them; None if its timeline was set aside
 
     def _replace(self, **changes: Any) -> JobRun:
         return structs.replace(self, **changes)

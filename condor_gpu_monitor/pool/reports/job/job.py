@@ -13,10 +13,9 @@ from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.live import LiveSlot
 from condor_gpu_monitor.pool.allocation.runs import run_rows
 from condor_gpu_monitor.pool.allocation.shares import held_parts
-from condor_gpu_monitor.pool.history.aside import SetAside
 from condor_gpu_monitor.pool.history.figures import LEFT_OVER, NO_RECORD
 from condor_gpu_monitor.pool.history.job_ad import EPOCH, JobAd
-from condor_gpu_monitor.pool.history.records import Record, read_record
+from condor_gpu_monitor.pool.history.records import Record, SkipReason, read_record
 from condor_gpu_monitor.pool.history.run import JobRun, Outcome
 from condor_gpu_monitor.pool.history.runs import runs_of_job
 from condor_gpu_monitor.pool.reports.idle.assessment import STARTING, Assessment, assess
@@ -50,7 +49,7 @@ class Job:
         found = [(read_record(fields, ad), fields, ad) for fields, ad in checked]
         self.records = [(record, fields, ad) for record, fields, ad in found if isinstance(record, Record)]
         self.runs = list(map(_by_device, runs_of_job([record for record, _, _ in self.records])))
-        self.skipped = found[-1][0] if isinstance(found[-1][0], SetAside) and not self.runs else None
+        self.skipped = found[-1][0] if isinstance(found[-1][0], SkipReason) and not self.runs else None
         self.status = None if self.fields.epoch_written else _STATUSES.get(int(self.fields.status or 0))
         asked = self.fields.requested or int(bool(self.fields.request_expression))
         self.gpus = self.runs[-1].requested if self.runs else asked  # that it asks for

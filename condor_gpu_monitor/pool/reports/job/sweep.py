@@ -11,7 +11,7 @@ from condor_gpu_monitor.common.attributes.reading import text, within
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.common.tables.columns import Row, to_hours
 from condor_gpu_monitor.pool.ads.live import LiveSlot
-from condor_gpu_monitor.pool.history.aside import SetAside
+from condor_gpu_monitor.pool.history.records import SkipReason
 from condor_gpu_monitor.pool.reports.job.job import Job, gpu_seconds, hours_of, lost_seconds
 from condor_gpu_monitor.pool.reports.job.request import KnownGpus, is_full
 from condor_gpu_monitor.pool.reports.job.selection import JobKey, Selection, dag_of, is_dagman
@@ -52,7 +52,7 @@ class Sweep:
                 (wanted.cluster,),
             )
         )
-        first, skipped = None, Counter[SetAside]()
+        first, skipped = None, Counter[SkipReason]()
         for key, ads in jobs:
             job = Job(ads, slots.get(key.global_id))
             first = first or (key, job)
@@ -60,7 +60,7 @@ class Sweep:
                 continue
             is_forwarded = job.runs and job.records[-1][0].forwarded
             if is_forwarded and jobs.count("original", "original = ?", key.global_id):
-                job.skipped = SetAside.FORWARDED
+                job.skipped = SkipReason.FORWARDED
             if job.skipped:
                 skipped[job.skipped] += 1
             else:
