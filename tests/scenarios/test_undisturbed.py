@@ -59,7 +59,7 @@ def ran(request):
 
     with Pool(request.param, [A100] * 14, CONFIG, prepare=prepare) as pool:
         pool.wait_for_monitor()
-        jobs = {"suspended": pool.submit("24:1:2000"), "steady": pool.submit(STEADY)}
+        jobs = {"steady": pool.submit(STEADY)}
         jobs["lasting"] = pool.submit("600:0.6:2048")
         jobs["growing"] = pool.submit(GROWING)
         jobs["short"] = pool.submit(SHORT)
@@ -70,6 +70,8 @@ def ran(request):
         jobs["no GPU"] = pool.submit(script=WAITS, gpus=0, user="user2")
         for name, plant in PLANTS.items():
             jobs[name] = pool.submit(script=f"sleep 3; {plant}; gpu_load 3:1:100")
+        # It comes last, or a busy machine would end it while the others are being submitted.
+        jobs["suspended"] = pool.submit("24:1:2000")
         suspend(pool, jobs["suspended"], 6, 10)
         early = dynamic_slots(pool)[jobs["lasting"]]
         ads = {name: pool.history(job) for name, job in jobs.items() if name != "lasting"}
