@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 import time
 
@@ -81,7 +82,8 @@ def _exempt(more: str | None) -> Constraint:
     if _DEFAULT_EXEMPT_KNOB not in htcondor2.param:
         htcondor2.param[_DEFAULT_EXEMPT_KNOB] = idle_policy.DEFAULT_EXEMPT
     configured = htcondor2.param.get(idle_policy.EXEMPT_KNOB) or htcondor2.param[_DEFAULT_EXEMPT_KNOB]
-    parts = [str(configured), *filter(None, [more])]
+    # A node's eval("Name") only hides the name from the negotiator.
+    parts = [re.sub(r'(?i)\beval\("([\w.]+)"\)', r"\1", str(part)) for part in (configured, more) if part]
     Constraint(parts)  # names the part that is no expression
     return Constraint([" || ".join(f"({part}) =?= true" for part in parts)])
 

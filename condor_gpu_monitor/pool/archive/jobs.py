@@ -37,6 +37,7 @@ OTHER_ATTRIBUTES = """
     CpusUsage RemoteUserCpu RemoteSysCpu SuccessCheckpointExitCode GPUsMinMemory GPUsMinCapability
     GPUsMaxCapability GPUsOccupancyAverageUsage GPUsTensorAverageUsage GPUsBandwidthAverageUsage
     GPUsErrorsUsage JobPrio InteractiveJob IsPilot RoutedFromJobId GlideinName GlideinClient
+    VacateReasonSubCode
 """.lower().split()
 _SECRET = re.compile(r"env(ironment)?|args|arguments|.*(claimids?|password|secret|token|transferkey|cred\w*)")
 

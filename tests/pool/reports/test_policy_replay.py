@@ -102,6 +102,14 @@ def test_a_limit_that_the_steps_cannot_show_is_not_judged(command):
     assert unjudged.by("JobId", "Why") == {"1.0": ("coarse-steps",)}
 
 
+def test_an_archive_gives_the_same_rows_as_its_files(command):
+    ads = [timed(1, BUSY, IDLE), timed(2, IDLE, IsPilot=True), timed(3, *TOUCHING)]
+    options = "--json", "--mostly-idle-hold-after=2h"
+    assert command("archive", "update", "--archive", "archive", "--history-file", command.file(ads)).code == 0
+    rows = command("report", "policy", "--archive", "archive", *options).json
+    assert rows == command.report("policy", ads, *options).json and len(rows) == 2
+
+
 def test_a_job_has_one_row_for_all_its_runs(command):
     last, epochs = restarted(timed(1, IDLE), timed(1, BUSY, IDLE, at=5))
     assert held(command, [*epochs, last]) == {"1.0": (MARCH + 2 * HOUR, approx(2), 0)}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from condor_gpu_monitor.common.attributes.job import NOT_MEASURED
 from condor_gpu_monitor.node.monitor.tracking.entries import job_entry
@@ -10,10 +12,21 @@ from condor_gpu_monitor.node.monitor.tracking.startd import Startd
 from condor_gpu_monitor.node.runtime.loop import Loop
 from condor_gpu_monitor.node.sampling.inventory import Inventory
 from condor_gpu_monitor.node.snapshot import RunEntry
-from condor_gpu_monitor.node.startd.startd_history import EndedRun, read_ended_runs
+
+if TYPE_CHECKING:
+    from condor_gpu_monitor.node.startd.startd_history import EndedRun
 
 # By then the startd has written the run's ad, and a new monitor knows its devices.
 _WAIT_SECONDS = 3.0
+
+
+def _ended_runs(path: str, since: float) -> list[EndedRun]:
+    if os.path.exists(path) and os.path.getmtime(path) < since:
+        return []
+    # Most monitors never need the parser's memory.
+    from condor_gpu_monitor.node.startd.startd_history import read_ended_runs
+
+    return read_ended_runs(path, since)
 
 
 class MissedRuns:
@@ -34,7 +47,7 @@ class MissedRuns:
         path, since, self._since = self._startd.config.get("STARTD_HISTORY"), self._since, float("inf")
         if path:
             self._startd.lane.submit(
-                "startd history", lambda: read_ended_runs(path, since), self._add, str(since)
+                "startd history", lambda: _ended_runs(path, since), self._add, str(since)
             )
 
     def _add(self, runs: list[EndedRun] | None) -> None:

@@ -13,7 +13,7 @@ from condor_gpu_monitor.node.monitor.tracking.run_state import RunEvent, RunStat
 from condor_gpu_monitor.node.monitor.tracking.starter import Starter
 from condor_gpu_monitor.node.runtime.loop import Loop
 
-_ASK_AGAIN_AFTER = 60.0
+_ASK_AGAIN_AFTER, _LOOK_WHILE_BUSY = 60.0, 4.0
 # The ledger can take back this many seconds of what it has charged.
 _LATEST_NEWS = 15.0
 # A suspended job is looked at so often that its return is dated within this part of its run.
@@ -49,10 +49,11 @@ class Suspensions:
         self._watches.pop(starter.key, None)
 
     def follow_readings(self, starter: Starter) -> None:
-        """A suspension stops a GPU's work, so the readings show it first, unless others use the GPU too."""
+        """A suspension stops a GPU's work, so the readings show it first, unless a kernel runs on."""
         watch, holdings = self._watches.get(starter.key), starter.run.holdings if starter.run else ()
         is_busy = any(holding.is_busy_now and not holding.had_company for holding in holdings)
-        if watch and (watch.asked_at is not None or not is_busy):
+        is_due = watch and clock.now() - watch.ran_at > _LOOK_WHILE_BUSY
+        if watch and (watch.asked_at is not None or not is_busy or is_due):
             self.look(starter)
 
     def look(self, starter: Starter) -> None:

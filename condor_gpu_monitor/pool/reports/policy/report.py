@@ -26,12 +26,6 @@ from condor_gpu_monitor.pool.reports.policy.replay import Hold, RunReplay, repla
 Limits = Mapping[IdleRule, float]  # seconds until the hold, for the rules that hold
 
 _SUBCODES = "holdreasonsubcode", "lastholdreasonsubcode", "vacatereasonsubcode"
-# The job attributes that the replay needs beside a run's own, under the default exemptions.
-ATTRIBUTES = {
-    **dict.fromkeys(("interactivejob", "ispilot"), bool),
-    **dict.fromkeys(("routedfromjobid", "glideinname"), str),
-    **dict.fromkeys(_SUBCODES, float),
-}
 _WHY_UNJUDGED = {
     replay.NO_FIGURES: "it has no GPU average",
     replay.NO_TIMELINE: "it has no sound timeline",
@@ -114,7 +108,7 @@ def _add_hold(rows: dict[str, Row], replayed: RunReplay, hold: Hold) -> None:
 def rehearse(history: JobHistory, limit_sets: Sequence[Limits], exempt: Constraint) -> list[Rehearsal]:
     rehearsals = [Rehearsal(limits, history.period) for limits in limit_sets]
     shortest = min(limit for limits in limit_sets for limit in limits.values())
-    names = sorted({*exempt.attributes, *ATTRIBUTES})
+    names = sorted({*map(str.lower, exempt.references), "interactivejob", *_SUBCODES})
     history.timelines = True
     for run in history.runs(names):
         # The policy never holds a job that asked for no GPU. A run's seconds are rounded down.

@@ -211,6 +211,19 @@ def test_only_htcondors_suspension_is_left_out(node, by_htcondor, average):
     assert figures["GPUsDetailUsage"].get("Suspended", 0) == pytest.approx(10 * by_htcondor, abs=0.7)
 
 
+def test_a_suspension_is_noticed_though_a_kernel_runs_on(node):
+    job = node.start_job(busy=1.0)
+    node.advance(7)
+    node.halted = {job.pid}
+    job.ad.update(
+        activity="Suspended", enteredcurrentactivity=int(node.loop.now + node.loop.clock.wall_offset)
+    )
+    node.advance(10)
+    node.halted = set()
+    node.advance(3)
+    assert node.end(job)["GPUsDetailUsage"]["Suspended"] == pytest.approx(10, abs=1)
+
+
 @pytest.mark.parametrize(
     ("installed_after", "memory", "reason"), [(30, None, "start-unseen"), (-30, 1000, "partial")]
 )
