@@ -9,8 +9,10 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+from typing import Any
 
 from condor_gpu_monitor.cli.pool import report_options as options
 from condor_gpu_monitor.cli.pool.report_output import print_item, print_report, warn
@@ -21,11 +23,13 @@ from condor_gpu_monitor.pool.allocation.database import no_room
 from condor_gpu_monitor.pool.allocation.table import allocation_table
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.reports.capacity.figures import PeriodFigures
-from condor_gpu_monitor.pool.reports.capacity.inventory import inventory_of
+from condor_gpu_monitor.pool.reports.capacity.inventory import GpuInventory, inventory_of
 from condor_gpu_monitor.pool.reports.capacity.matching import Spellings
 from condor_gpu_monitor.pool.reports.capacity.report import capacity_table, installed_statement, period_before
+from condor_gpu_monitor.pool.reports.capacity.samples import is_sampled
 from condor_gpu_monitor.pool.reports.capacity.verdict import RULES
 from condor_gpu_monitor.pool.reports.capacity.views import conclusions, narrow_tables
+from condor_gpu_monitor.pool.reports.hours.table import hours_table
 from condor_gpu_monitor.pool.reports.sources import Sources
 
 
@@ -49,16 +53,23 @@ def run(arguments: argparse.Namespace) -> int:
         )
     # Beside files, --pool names the collector that knows the installed GPUs.
     sources = options.sources_of(arguments, both=True)
-    inventory, notes = options.inventory_of(arguments), list[str]()
-    if not inventory and sources.pool.label:
-        slots = Sources(sources.pool, ask_startds=False).slots_if_any(notes)
-        inventory = inventory_of(slots) if slots else None
+    sheet, notes = options.inventory_of(arguments), list[str]()
     leases, spellings = sources.leases_to_count(options.leases_of(arguments), notes), Spellings()
+    needs: dict[str, Any] = {"attributes": grouping.attributes, "daily": "day" in grouping.names, "now": now}
+
+    @cache
+    def inventory() -> GpuInventory | None:
+        if sheet or not (sources.pool.label and sources.has_pool):
+            return sheet
+        slots = Sources(sources.pool, ask_startds=False).slots_if_any(notes)
+        return inventory_of(slots) if slots else None
 
     def read(sources: Sources, period: Period) -> PeriodFigures:
-        history, daily = sources.history(period), "day" in grouping.names
-        with allocation_table(history, leases, attributes=grouping.attributes, daily=daily, now=now) as table:
-            return PeriodFigures(table, grouping, inventory, spellings)
+        if not sources.archive:
+            with allocation_table(sources.history(period), leases, **needs) as table:
+                return PeriodFigures(table, grouping, inventory(), spellings)
+        with hours_table(sources, period, leases, sheet, **needs) as found:
+            return PeriodFigures(found, grouping, sheet if is_sampled(found) else inventory(), spellings)
 
     with _rereadable(sources) if earlier else nullcontext(sources) as sources:
         figures, before = read(sources, period), read(sources, earlier) if earlier else None

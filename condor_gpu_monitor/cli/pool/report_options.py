@@ -21,7 +21,7 @@ from condor_gpu_monitor.pool.archive import store
 from condor_gpu_monitor.pool.billing.rates import Rates
 from condor_gpu_monitor.pool.billing.rates_file import GRAMS, read_rates
 from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.reports.capacity.inventory import Inventory, read_inventory
+from condor_gpu_monitor.pool.reports.capacity.inventory import GpuInventory, read_inventory
 from condor_gpu_monitor.pool.reports.grouping import KEYS, Grouping
 from condor_gpu_monitor.pool.reports.sources import Sources
 
@@ -242,7 +242,7 @@ def grouping_of(arguments: argparse.Namespace) -> Grouping:
     return Grouping(arguments.by or [arguments.default_key], arguments.roll_up)
 
 
-def inventory_of(arguments: argparse.Namespace) -> Inventory | None:
+def inventory_of(arguments: argparse.Namespace) -> GpuInventory | None:
     path = arguments.inventory or knob("GPU_MONITOR_INVENTORY")
     return read_inventory(path, time.time()) if path else None
 

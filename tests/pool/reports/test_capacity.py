@@ -3,8 +3,10 @@
 import pytest
 
 from condor_gpu_monitor.pool.ads.live import LiveSlot
+from condor_gpu_monitor.pool.archive.demand import Demand
 from condor_gpu_monitor.pool.reports.capacity.inventory import inventory_of
-from tests.pool.reports.ads import A100, HOUR, HOURS, MARCH, T4, gpu, job, restarted, stock
+from tests.pool.archive import made_up
+from tests.pool.reports.ads import A100, DAY, HOUR, HOURS, MARCH, T4, gpu, job, restarted, stock
 
 INVENTORY = "Machine,Model,Count\nnode1,A100,2\nnode2,T4,1\n"
 DAY_ONE = "--since", "2026-03-01", "--until", "2026-03-02"
@@ -234,3 +236,74 @@ def test_totals_have_the_waits_of_all_their_jobs(command):
 def test_an_owner_s_peak_includes_a_gpu_that_another_pays_for(command):
     ads = [job(1, hours=9), job(2, "user2", at=1, detail={"Backfill": True})]
     assert review(command, ads, "--by", "owner").by("Owner", "PeakGPUs") == {"user1": (1,), "user2": (1,)}
+
+
+def test_an_archive_gives_the_installed_hours_and_what_became_of_them(command):
+    known = made_up.build(command.folder / "archive", days=2)
+
+    def rows(*options):
+        return command(
+            "report", "capacity", "--archive", "archive", "--leases", known.leases, "--json", *options
+        )
+
+    causes = {
+        "Installed": list(known.hours),
+        "Allocated": ["used", "idle", "unmeasured", "surplus", "backfill"],
+        "Unrecorded": ["unrecorded", "flocked-in"],
+        "Claimed": ["claimed", "blocked"],
+        "Stranded": ["stranded"],
+        "OutOfService": ["quarantine", "offline", "draining", "closed", "down"],
+    }
+    by_model, by_gpu = rows(), rows("--by", "gpu,day").json
+    for found in by_model.json, by_gpu:
+        sums = {name: sum(row[f"GPUHours{name}"] for row in found) for name in causes}
+        assert sums == pytest.approx({name: sum(map(known.hours.get, its)) for name, its in causes.items()})
+    assert [row["GPUHoursInstalled"] for row in by_gpu if row["GPU"] != "any@b0000-5"] == [24] * 80
+    # Three jobs of four GPUs wait for eight hours a day, and need more memory than a T4 has.
+    assert by_model.by("Model", "GPUHoursWaiting") == {A100: (192,), made_up.H100: (192,), T4: (0,)}
+    compared = rows("--since", "2026-03-02", "--until", "2026-03-03", "--compare")
+    assert compared.by("Model", "GPUHoursInstalled", "GPUHoursInstalledBefore")[T4] == (192, 192)
+
+
+def sampled(command, ads, waiting, *options, since=0):
+    """The report on a day of two A100s, which are sampled from `since` hours on."""
+    gpus = [made_up.state("node1", f"GPU-{n:08}", memory=81920) for n in range(2)]
+    demand = [(kind, MARCH + hour * HOUR, MARCH + DAY) for kind, hour in waiting]
+    made_up.write(
+        command.folder / "archive", ads, [(it, MARCH + since * HOUR, MARCH + DAY) for it in gpus], demand
+    )
+    return command("report", "capacity", "--archive", "archive", "--json", *DAY_ONE, *options)
+
+
+@pytest.mark.parametrize(
+    "use, advice",
+    [
+        (
+            0.5,
+            "(24.00 idle) would free up to 1.0 GPUs on average. "
+            "Waiting jobs asked for 0.5 GPUs on average, so reclaim",
+        ),
+        (
+            0.95,
+            "0.1 GPUs on average. Waiting jobs asked for 0.5 GPUs on average, which is more. More GPUs would",
+        ),
+    ],
+)
+def test_jobs_that_still_wait_count_and_reclaiming_comes_before_buying(command, use, advice):
+    ads = [waited(0, 1, hours=24, gpus=[use, use])]
+    (row,) = sampled(command, ads, [(Demand("ap1", "user2", gpus=1, jobs=3), 20)]).json
+    assert (row["Verdict"], row["JobsWaiting"], row["GPUHoursWaiting"]) == ("short", 3, 12)
+    assert advice in row["Conclusion"]
+
+
+def test_jobs_that_no_gpu_suits_are_no_demand_for_those_installed(command):
+    huge = Demand("ap1", gpus=1, min_memory=2e5, require_gpus="GlobalMemoryMb >= GPUsMinMemory", jobs=2)
+    result = sampled(command, [waited(0, 1, hours=24, gpus=[0.9, 0.9])], [(huge, 0)])
+    assert result.by("Model", "Verdict", "JobsWaiting") == {A100: ("enough", 0)}
+    assert "waited for 48.00 GPU-hours, most of all with gpus_minimum_memory = 200000MB" in result.err
+
+
+def test_an_inventory_stands_only_for_the_time_before_the_first_sample(command):
+    sheet = command.file("Machine,Model,Count\nnode1,A100,8\n", "inventory.csv")
+    result = sampled(command, [job(1, hours=24)], [], "--inventory", sheet, since=6)
+    assert result.by("Model", "GPUHoursInstalled", "GPUHoursUnlisted") == {A100: (8 * 6 + 2 * 18, 0)}

@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 from selenium import webdriver
+from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
 
+from tests.pool.archive import made_up
 from tests.pool.reports.ads import MARCH, gpu, job
 from tests.pool.reports.timelines import timed
 
@@ -73,9 +75,10 @@ def test_the_pool_s_figures_plots_and_sorting(browser, command):
 
     show(browser, command, ads[:2])
     heights = [part.rect["height"] for part in find(browser, "#timeline i")]
-    assert [height / heights[0] for height in heights] == pytest.approx(
-        [1, 0, 0, 0, 0, 0, 0.5, 1.5, 0], abs=0.02
-    )
+    assert [height / heights[0] for height in heights] == pytest.approx([1, 0.5, 1.5], abs=0.02)
+    assert len(find(browser, "#timeline .stack")) == 3 and column(browser, "GPU-hours by outcome", 1) == [
+        "completed"
+    ]
 
 
 def test_a_job_s_page(browser, command):
@@ -153,15 +156,76 @@ def test_the_capacity_review_s_plots(browser, command):
     show(browser, command, [job(1, hours=10, gpus=[0.8], QDate=MARCH - 7200)], "--inventory", inventory)
     assert find(browser, "#conclusions .verdict")[0].text == "blocked"
     widths = [it.rect["width"] for it in find(browser, "[aria-label*='installed hours'] .stack i")]
-    assert [width / sum(widths) for width in widths] == pytest.approx([0.4, 0.1, 0, 0, 0.5], abs=0.01)
+    assert [width / sum(widths) for width in widths] == pytest.approx([0.4, 0.1, 0.5], abs=0.01)
     assert "2h" in find(browser, "[aria-label*='first start']")[0].text
 
 
 def test_a_job_s_timeline_is_plotted_to_scale(browser, command):
     show(browser, command, [timed(1, (10, 1.0, 8000), (5, None, None), (25, 0.25, 2000))], "1.0")
-    for plot in find(browser, "#timeline .course"):
+    for plot in find(browser, "#timeline .steps"):
         bars = [bar.rect for bar in find(plot, "i")]
         heights = [bars[number]["height"] / plot.rect["height"] for number in (0, 39)]
         assert heights == pytest.approx([1, 0.25], abs=0.01)
         assert (bars[10]["x"] - plot.rect["x"]) / plot.rect["width"] == pytest.approx(0.25, abs=0.01)
     assert len(find(browser, "#timeline i.unmeasured")) == 2 * 5
+
+
+def open_archive(browser, command, **size):
+    known = made_up.build(command.folder / "archive", **size)
+    result = command("report", "html", "--archive", "archive", "--leases", known.leases, "-o", "page.html")
+    assert result.code == 0, result.err
+    browser.get((command.folder / "page.html").as_uri())
+    assert browser.get_log("browser") == []
+    return known
+
+
+def point_at(browser, machine, strip, part):
+    """The readout for one of a machine's four GPUs, at that part of the period."""
+    canvas = browser.find_element(By.XPATH, f"//span[.='{machine}']/following-sibling::canvas")
+    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", canvas)
+    across, down = (part - 0.5) * canvas.rect["width"], (strip - 1.5) / 4 * canvas.rect["height"]
+    ActionChains(browser, duration=0).move_to_element_with_offset(canvas, across, down).perform()
+    return find(browser, "#readout")[0].text
+
+
+@pytest.mark.parametrize("days", [2, 4])
+def test_the_page_opens_with_every_hour_s_cause_and_a_strip_for_each_gpu(browser, command, days):
+    known = open_archive(browser, command, days=days)
+    assert find(browser, "main > *")[0].get_attribute("id") == "timeline"
+    shown = dict(it.text.rstrip("%").split() for it in find(browser, "#timeline .legend span"))
+    expected = {cause: 100 * amount / known.installed for cause, amount in known.hours.items()}
+    assert {cause: float(part) for cause, part in shown.items()} == pytest.approx(expected, abs=0.3)
+    hour = 1 / 24 / days
+    assert point_at(browser, "b0000-3", 0, 5.1 * hour).endswith("05:00 UTC: a job, about 100% busy (user1)")
+    assert point_at(browser, "b0000-7", 1, 0.4).endswith("its machine was down (site)")
+    assert point_at(browser, "b0000-9", 3, 5.1 * hour).endswith("free, with no demand")
+    assert point_at(browser, "b0000-9", 3, 10.1 * hour).endswith("free while GPU jobs waited")
+    offline = browser.execute_script(
+        "return [...arguments[0].getContext('2d').getImageData(5, 0, 1, 1).data]", find(browser, "canvas")[-1]
+    )
+    assert offline == [0x8C, 0x2F, 0x39, 255]
+
+
+def test_many_gpus_have_thin_strips_and_can_be_searched(browser, command):
+    open_archive(browser, command, gpus=200, days=2)
+    assert sum(it.get_property("height") for it in find(browser, ".many canvas")) == 200
+    find(browser, "#search")[0].send_keys("B0003-8")
+    assert point_at(browser, "b0003-8", 0, 0.5).startswith("GPU-b0003032 on b0003-8")
+    assert len(find(browser, "canvas")) == 1
+
+
+def test_a_machine_on_which_many_owners_fail_is_named(browser, command):
+    ads = [
+        job(
+            n,
+            f"user{n % 5}",
+            at=n,
+            gpus=[gpu(0.5, n % 3)],
+            LastRemoteHost=f"slot1@node{n % 3}",
+            ExitCode=int(n % 3 == 0),
+        )
+        for n in range(1, 181)
+    ]
+    show(browser, command, ads)
+    (named,) = find(browser, "#failures li")
+    assert named.text.startswith("60 of 60 runs failed on") and "5 owners" in named.text

@@ -16,7 +16,7 @@ WHERE selected;
 -- A run is judged for a smaller GPU by its peak memory and its average use, if it had a whole one.
 CREATE OR REPLACE MACRO capacity_sums(keyed) AS TABLE
 SELECT key, fsum(used * weight), fsum(idle * weight), fsum(unmeasured * weight), fsum(reserved * weight),
-    fsum(held * weight * (1 - listed)),
+    fsum(held * weight * (1 - listed)), fsum(if(flocked, held * weight, 0)),
     fsum(sized), fsum(if(memory <= slice_memory AND average <= 3 / 7, sized, 0)),
     fsum(if(memory <= smaller_memory AND average <= 0.5, sized, 0)),
     count(wait), median(wait), quantile_disc(wait, 0.95), list(DISTINCT model_name) FILTER (slice_memory NOTNULL),

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, time, timedelta
+from functools import cache
 from typing import Any
 
 from condor_gpu_monitor.common.inputs.times import month_start
@@ -15,47 +16,79 @@ from condor_gpu_monitor.common.tables.columns import Row, to_hours
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.history.run import part_of_device
-from condor_gpu_monitor.pool.reports.capacity.inventory import Installed, Inventory
+from condor_gpu_monitor.pool.reports.capacity.inventory import GpuInventory, Installed
 from condor_gpu_monitor.pool.reports.capacity.matching import (
     InventoryMatcher,
     Match,
     SeenGpu,
     Spellings,
     counts_over_time,
+    with_gpu_names,
+)
+from condor_gpu_monitor.pool.reports.capacity.samples import (
+    Demand,
+    demands,
+    installed_table,
+    is_sampled,
+    sampled_inventory,
 )
 from condor_gpu_monitor.pool.reports.grouping import Grouping
+from condor_gpu_monitor.pool.reports.hours.table import HoursTable
 
 HEADROOM = 1.1  # on a run's peak memory
 _HAS_SLICES = re.compile(r"\b(A30|[AH][128]00|H20|G?[BH][23]00|RTX PRO [56]000|MI3\d\d[AX])\b", re.IGNORECASE)
 _KEYS_OF_A_GPU = {"model", "machine", "gpu", "day", "month"}
 _KIND = "kind_of(machine, model, profile, share, part, gpu_id)"
-_SUMS = "used", "idle", "unmeasured", "reserved", "unlisted", "sized", "in_slice", "in_smaller"
+_SUMS = "used", "idle", "unmeasured", "reserved", "unlisted", "flocked", "sized", "in_slice", "in_smaller"
+# The sums that some causes of `report hours` go to.
+_SUM_OF_CAUSE = {
+    **dict.fromkeys(("unrecorded", "flocked-in"), "unrecorded"),
+    **dict.fromkeys(("claimed", "blocked"), "claimed"),
+    **dict.fromkeys(("quarantine", "offline", "draining", "closed", "down"), "out_of_service"),
+    "stranded": "stranded",
+}
 RowKey = tuple[Any, ...]
 
 
 @dataclass
 class Figures:
-    """One row's sums. `seconds` are of whole GPUs, under the names in `_SUMS` and `installed`."""
+    """One row's sums. `seconds` are of whole GPUs: `installed`, and those of `_SUMS` and `_SUM_OF_CAUSE`."""
 
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     waits: Sequence[Any] = (0, None, None)  # their number, median and 95th percentile
     models: Iterable[str | None] = ()  # of the whole GPUs that were held
     peak: float = 0.0
     most_installed: float = 0.0
+    span: Period = field(default_factory=Period)  # its day or month, or the whole period
+    demands: set[Demand] = field(default_factory=set)  # of the waiting jobs that its GPUs may have suited
 
 
 class PeriodFigures:
-    """Reads an allocation table into `by_key`, and the totals' waits. It keeps no hold on the table."""
+    """Reads an allocation table into `by_key`, and keeps no hold on it.
+
+    If the table comes with an archive's samples, `inventory` stands only for the time before those.
+    """
+
+    period: Period  # with its open ends closed at those of the history
+    is_whole: bool  # all of its jobs were read and selected
 
     def __init__(
-        self, table: AllocationTable, grouping: Grouping, inventory: Inventory | None, spellings: Spellings
+        self,
+        source: AllocationTable | HoursTable,
+        grouping: Grouping,
+        inventory: GpuInventory | None,
+        spellings: Spellings,
     ) -> None:
+        table = source.table if isinstance(source, HoursTable) else source
+        sampled = source if isinstance(source, HoursTable) and is_sampled(source) else None
+        inventory = sampled_inventory(sampled, inventory) if sampled else inventory
         self.grouping, self.inventory, self.coverage = grouping, inventory, table.coverage
         self.has_reserved = table.has_reserved
         self.by_key: defaultdict[RowKey, Figures] = defaultdict(Figures)
         self.unlisted: set[str] = set()  # the machines and models that the inventory lacks at some time
         self._memories: dict[str | None, float] = {}  # MiB, by model
         matcher = self._create_kinds(table, spellings)
+        self.period = sampled.period if sampled else self.period
         self.has_installed = (
             bool(inventory)
             and set(grouping.names) <= _KEYS_OF_A_GPU
@@ -64,6 +97,13 @@ class PeriodFigures:
         self._add_held(table)
         if inventory and self.has_installed:
             self._add_installed(table, [(*matcher.names(row), row) for row in inventory.rows])
+        self.has_causes = bool(sampled and sampled.selects_all and self.has_installed)
+        self.has_demand = self.has_causes and not {"machine", "gpu"} & set(grouping.names)
+        self.unmatched: list[Demand] = []  # of the waiting jobs that no installed GPU suits
+        if sampled and self.has_causes:
+            self._add_causes(sampled, matcher)
+        if sampled and self.has_demand:
+            self._add_demand(sampled, matcher)
 
     def _create_kinds(self, table: AllocationTable, spellings: Spellings) -> InventoryMatcher:
         """Matches each kind of GPU on each machine with the inventory. Sets `period` and `is_whole`."""
@@ -159,7 +199,7 @@ class PeriodFigures:
         """Adds the installed hours of the rows, each of which comes with its machine's and model's names."""
         names, parts = self.grouping.names, defaultdict(list)
         if "gpu" in names:
-            rows = _with_gpu_names(table, rows)
+            rows = with_gpu_names(table, rows)
         for machine, model, row in rows:
             values = {"machine": machine, "model": model, "gpu": row.gpu}
             parts[tuple(map(values.get, names))].append((row.during, row.gpus))
@@ -171,6 +211,35 @@ class PeriodFigures:
                         figures = self.by_key[tuple(dates.get(name, it) for name, it in zip(names, key))]
                         figures.seconds["installed"] += gpus * seconds
                         figures.most_installed = max(figures.most_installed, gpus)
+                        figures.span = span
+
+    def _add_causes(self, found: HoursTable, matcher: InventoryMatcher) -> None:
+        """Adds the hours in which no run on record had a GPU, and yet it was of no use to other jobs."""
+        names = self.grouping.names
+        others = [name for name in names if name not in ("machine", "model")]
+        match = cache(matcher.match)
+        for machine, model, profile, cause, seconds, *cells in found.table.database.stream(
+            f"""SELECT machine, model, profile, cause, fsum(seconds), {", ".join(others)} FROM hours
+            WHERE run IS NULL AND cause IN {tuple(_SUM_OF_CAUSE)} GROUP BY ALL"""
+        ):
+            values = {**match(SeenGpu(machine, model, profile))._asdict(), **dict(zip(others, cells))}
+            self.by_key[tuple(values[name] for name in names)].seconds[_SUM_OF_CAUSE[cause]] += seconds
+
+    def _add_demand(self, found: HoursTable, matcher: InventoryMatcher) -> None:
+        """Adds the waiting jobs to the row of each model that may have suited them."""
+        installed = installed_table(found)
+        kinds = found.table.database.rows(
+            f"SELECT min(machine), model, profile, memory, capability FROM {installed} GROUP BY ALL"
+        )
+        named = [(matcher.match(SeenGpu(*it[:3])).model, it[1], *it[3:]) for it in kinds]
+        models = cache(lambda request: {name for name, *facts in named if request.accepts(*facts)})
+        spans = dict(_local_spans(self.period, self.grouping.names))
+        for demand in demands(found, list(spans)):
+            self.unmatched += [] if models(demand.request) else [demand]
+            for model in models(demand.request):
+                key = tuple(spans[demand.span].get(name, model) for name in self.grouping.names)
+                if key in self.by_key:
+                    self.by_key[key].demands.add(demand)
 
     def row(self, keys: Iterable[RowKey]) -> Row:
         """The fields of one row, or of the total of several, in which the peaks mean nothing."""
@@ -192,6 +261,11 @@ class PeriodFigures:
         measured, installed = seconds["used"] + seconds["idle"], seconds["installed"]
         allocated = measured + seconds["unmeasured"]
 
+        waiting = {demand for part in found.values() for demand in part.demands}
+        seconds["waiting"] = sum(demand.gpu_seconds for demand in waiting)
+        end = max((part.span.until for part in found.values() if part.most_installed), default=0)
+        at_end = [demand for demand in waiting if demand.span.until == end]
+
         def hours(name: str, is_known: object = True) -> float | None:
             return to_hours(seconds[name]) if is_known else None
 
@@ -211,37 +285,17 @@ class PeriodFigures:
             "GPUHoursFitSlice": hours("in_slice", seconds["sized"] and any(it[0] > 0 for it in limits)),
             "GPUHoursFitSmaller": hours("in_smaller", seconds["sized"] and smaller),
             "SmallerModel": smaller.pop() if len(smaller) == 1 else None,
+            "GPUHoursUnrecorded": hours("unrecorded", self.has_causes),
+            "GPUHoursClaimed": hours("claimed", self.has_causes),
+            "GPUHoursStranded": hours("stranded", self.has_causes),
+            "GPUHoursOutOfService": hours("out_of_service", self.has_causes),
+            "GPUHoursWaiting": hours("waiting", self.has_demand),
+            "JobsWaiting": sum(it.at_end for it in at_end) if self.has_demand else None,
+            # These are for the verdict alone.
+            "long_queue": sum(it.throughout_last_hour for it in at_end),
+            "flocked_hours": hours("flocked"),
+            "period_hours": (first.span.until - first.span.since) / 3600,
         }
-
-
-def _with_gpu_names(
-    table: AllocationTable, rows: list[tuple[Any, Any, Installed]]
-) -> list[tuple[Any, Any, Installed]]:
-    """Divides the rows that only count GPUs among those that runs named, and numbers the rest."""
-    named, counted, seen = [it for it in rows if it[2].gpu], defaultdict(list), defaultdict(list)
-    for machine, model, row in rows:
-        if not row.gpu:
-            counted[machine, model].append((row.during, row.gpus))
-    for machine, model, *device in table.database.stream(
-        """SELECT machine, model_name, gpu, max(weight / part), min(since), max(until) FROM matched
-        WHERE gpu NOTNULL AND NOT starts_with(gpu, 'any@') AND listed > 0 GROUP BY ALL ORDER BY ALL"""
-    ):
-        seen[machine, model].append(device)
-    for (machine, model), counts in counted.items():
-        for during, gpus in counts_over_time(counts):
-            devices = sorted(seen[machine, model], key=lambda it: not during.overlap(*it[2:]))
-            shares: dict[str, float] = {}
-            for name, share, *ends in devices:
-                if during.overlap(*ends) or sum(shares.values()) + share <= gpus + 1e-3:
-                    shares[name] = share
-            rest = round(gpus - sum(shares.values()), 3)
-            shares.update(
-                {f"#{math.ceil(gpus) - n}@{machine}": min(rest - n, 1) for n in range(math.ceil(rest))}
-            )
-            # With more GPUs seen than listed, some were replaced, and it is not known when.
-            for name, share in (shares if rest >= 0 else {f"any@{machine}": gpus}).items():
-                named.append((machine, model, Installed(machine, model, share, during, name)))
-    return named
 
 
 def _local_spans(period: Period, names: Sequence[str]) -> Iterator[tuple[Period, Mapping[str, str]]]:

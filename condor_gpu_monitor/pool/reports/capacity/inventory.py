@@ -59,7 +59,7 @@ class Installed(NamedTuple):
     gpu: str | None = None  # as `--by gpu` names it, if the row is one known device
 
 
-class Inventory(NamedTuple):
+class GpuInventory(NamedTuple):
     """The installed GPUs, and where that knowledge is from."""
 
     rows: list[Installed]
@@ -68,7 +68,7 @@ class Inventory(NamedTuple):
     devices: Mapping[str, Gpu]  # by id, those of the collector's whose ids are unique
 
 
-def read_inventory(path: str, now: float) -> Inventory:
+def read_inventory(path: str, now: float) -> GpuInventory:
     sheet = Sheet(path, LAYOUT, now)
     rows: list[Installed] = []
     listed: defaultdict[object, list[tuple[str, int]]] = defaultdict(list)  # machines, with their lines
@@ -92,7 +92,7 @@ def read_inventory(path: str, now: float) -> Inventory:
 
     if not sheet.read(add, f"the inventory {path} has bad rows:"):
         raise UserError(f"the inventory {path} has no rows")
-    return Inventory(rows, path, sheet.warnings, {})
+    return GpuInventory(rows, path, sheet.warnings, {})
 
 
 def _machines(name: str, most: int) -> list[str]:
@@ -109,7 +109,7 @@ def _machines(name: str, most: int) -> list[str]:
     return names
 
 
-def inventory_of(slots: Iterable[LiveSlot]) -> Inventory:
+def inventory_of(slots: Iterable[LiveSlot]) -> GpuInventory:
     """Each device once, however many slots list it. A slice counts as its part of the board."""
     devices: dict[tuple[str, str | None], Installed] = {}
     named = {}
@@ -127,4 +127,4 @@ def inventory_of(slots: Iterable[LiveSlot]) -> Inventory:
                 name = (gpu.uuid or f"{gpu.id}@{key[0]}") if is_pilots else gpu.id
                 name = gpu_name((slot.machine, name)) if name else None
                 devices[key] = Installed(slot.machine, board_of(gpu.model), share, Period(), name)
-    return Inventory(list(devices.values()), COLLECTOR, [], named)
+    return GpuInventory(list(devices.values()), COLLECTOR, [], named)

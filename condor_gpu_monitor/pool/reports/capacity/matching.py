@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from condor_gpu_monitor.common.names import (
     ModelPattern,
@@ -15,6 +16,7 @@ from condor_gpu_monitor.common.names import (
     model_words,
     same_machine,
 )
+from condor_gpu_monitor.pool.allocation.table import AllocationTable
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.reports.capacity.inventory import Installed
 
@@ -70,7 +72,9 @@ class InventoryMatcher:
             for row in own:
                 spellings.setdefault(row.machine.lower(), gpu.machine)
             if gpu.model:
-                boards[self._pattern_of(gpu, own)].add(board_of(gpu.model))
+                best = self._pattern_of(gpu, own)
+                for meaning in best, *(self._patterns[row.model] for row in self._listing(gpu, own, best)):
+                    boards[meaning].add(board_of(gpu.model))
         every = set().union(*boards.values())
         for row in rows:
             spellings.setdefault(row.machine.lower(), row.machine)
@@ -93,10 +97,22 @@ class InventoryMatcher:
         found = listed_as(dict.fromkeys(self._patterns[row.model] for row in own), gpu.model, gpu.profile)
         return found or best_match((it for it in every if it.model != "*"), gpu.model, gpu.profile)
 
+    def _listing(self, gpu: SeenGpu, own: list[Installed], best: ModelPattern | None) -> list[Installed]:
+        """The machine's rows that list the GPU. Those for other times may have other names for its model."""
+        if not gpu.model or not best:
+            return [] if gpu.model else own
+        times = [row.during for row in own if self._patterns[row.model] == best]
+
+        def lists(pattern: ModelPattern, during: Period) -> bool:
+            is_rival = pattern.profile != best.profile or any(it.overlap(*during) for it in times)
+            return pattern == best or (not is_rival and listed_as([pattern], *gpu[1:]) is not None)
+
+        return [row for row in own if lists(self._patterns[row.model], row.during)]
+
     def match(self, gpu: SeenGpu) -> Match:
         own = self._rows_of(gpu.machine)
         pattern = self._pattern_of(gpu, own)
-        rows = [row for row in own if self._patterns[row.model] == pattern or not gpu.model]
+        rows = self._listing(gpu, own, pattern)
         listed = [during for during, _ in counts_over_time((row.during, row.gpus) for row in rows)]
         if not gpu.machine and (pattern or (self._patterns and not gpu.model)):
             listed = [Period()]
@@ -126,3 +142,36 @@ def counts_over_time(parts: Iterable[tuple[Period, float]]) -> Iterator[tuple[Pe
         level += changes[since]
         if level:
             yield Period(since, until), level / 1e6
+
+
+def with_gpu_names(
+    table: AllocationTable, rows: list[tuple[Any, Any, Installed]]
+) -> list[tuple[Any, Any, Installed]]:
+    """Divides the rows that only count GPUs among those that runs named, and numbers the rest.
+
+    Each row comes after its machine and model, as the view `matched` has them.
+    """
+    named, counted, seen = [it for it in rows if it[2].gpu], defaultdict(list), defaultdict(list)
+    for machine, model, row in rows:
+        if not row.gpu:
+            counted[machine, model].append((row.during, row.gpus))
+    for machine, model, *device in table.database.stream(
+        """SELECT machine, model_name, gpu, max(weight / part), min(since), max(until) FROM matched
+        WHERE gpu NOTNULL AND NOT starts_with(gpu, 'any@') AND listed > 0 GROUP BY ALL ORDER BY ALL"""
+    ):
+        seen[machine, model].append(device)
+    for (machine, model), counts in counted.items():
+        for during, gpus in counts_over_time(counts):
+            devices = sorted(seen[machine, model], key=lambda it: not during.overlap(*it[2:]))
+            shares: dict[str, float] = {}
+            for name, share, *ends in devices:
+                if during.overlap(*ends) or sum(shares.values()) + share <= gpus + 1e-3:
+                    shares[name] = share
+            rest = round(gpus - sum(shares.values()), 3)
+            shares.update(
+                {f"#{math.ceil(gpus) - n}@{machine}": min(rest - n, 1) for n in range(math.ceil(rest))}
+            )
+            # With more GPUs seen than listed, some were replaced, and it is not known when.
+            for name, share in (shares if rest >= 0 else {f"any@{machine}": gpus}).items():
+                named.append((machine, model, Installed(machine, model, share, during, name)))
+    return named

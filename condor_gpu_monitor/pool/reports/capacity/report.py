@@ -6,7 +6,15 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 
 from condor_gpu_monitor.common.inputs.times import month_start, show_time
-from condor_gpu_monitor.common.tables.columns import Column, Row, Table, duration_column, hours, percent
+from condor_gpu_monitor.common.tables.columns import (
+    Column,
+    Row,
+    Table,
+    count_column,
+    duration_column,
+    hours,
+    percent,
+)
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.reports.capacity.figures import PeriodFigures, RowKey
 from condor_gpu_monitor.pool.reports.capacity.inventory import COLLECTOR
@@ -33,6 +41,12 @@ FIGURES = [
     Column("SmallerModel"),
     Column("Verdict", "VERDICT"),
     Column("Conclusion"),
+    Column("GPUHoursUnrecorded", "UNRECORDED", hours),
+    Column("GPUHoursClaimed", "CLAIMED", hours),
+    Column("GPUHoursStranded", "STRANDED", hours),
+    Column("GPUHoursOutOfService", "OUT-OF-SERVICE", hours),
+    Column("GPUHoursWaiting", "WAITING", hours),
+    count_column("JobsWaiting", "STILL-WAIT"),
 ]
 COMPARED = [it for it in FIGURES[:14] if it.title]
 
@@ -93,6 +107,10 @@ def _warnings(figures: PeriodFigures, rows: Iterable[Row]) -> Iterator[str]:
             f"{figures.inventory.source}{f', such as {some}' if some else ''}, or not for that time. They "
             "count as allocated, and not as a part of the installed hours"
         )
+    if figures.unmatched:
+        asked = hours(sum(demand.gpu_seconds for demand in figures.unmatched) / 3600)
+        most = max(figures.unmatched, key=lambda demand: demand.gpu_seconds).request
+        yield f"jobs that no installed GPU suits waited for {asked} GPU-hours, most of all with {most.words}"
     if any((row["Occupancy"] or 0) > 1.01 for row in rows):
         yield "some rows have more hours allocated than installed: jobs shared GPUs, or some are unlisted"
 

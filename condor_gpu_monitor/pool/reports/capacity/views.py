@@ -12,6 +12,8 @@ _HOURS = [
 ]
 _DEMAND = ["Occupancy", "Utilization", "GPUsInstalled", "PeakGPUs", "Jobs", "WaitMedian", "WaitP95"]
 _FIT = ["GPUHoursFitSlice", "GPUHoursFitSmaller", "SmallerModel"]
+_LOST = ["GPUHoursUnrecorded", "GPUHoursClaimed", "GPUHoursStranded", "GPUHoursOutOfService"]
+_WAITING = ["GPUHoursWaiting", "JobsWaiting"]
 _CHANGES = ["GPUHoursInstalled", "GPUHoursAllocated", "GPUHoursUsed", "PeakGPUs", "WaitP95"]
 
 
@@ -27,6 +29,13 @@ def narrow_tables(table: Table, figures: PeriodFigures, before: PeriodFigures | 
     tables = [view(f"{table.title}, in GPU-hours", _HOURS)]
     if table.rows:
         tables.append(view("Demand", [*_DEMAND, "Verdict"]))
+    if table.rows and figures.has_causes:
+        waiting = _WAITING if figures.has_demand else []
+        title = (
+            "GPU-hours that other jobs could not have"
+            + ", and that waiting jobs asked for" * figures.has_demand
+        )
+        tables.append(view(title, [*_LOST, *waiting]))
     if any(row[field] is not None for row in table.rows for field in _FIT[:2]):
         tables.append(view("GPU-hours that would have fitted a slice or a smaller model", _FIT))
     if before and table.rows:

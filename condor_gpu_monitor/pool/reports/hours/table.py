@@ -20,7 +20,7 @@ from condor_gpu_monitor.pool.archive.states import SampleLog
 from condor_gpu_monitor.pool.archive.store import Archive
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.history.reader import JobHistory
-from condor_gpu_monitor.pool.reports.capacity.inventory import Inventory
+from condor_gpu_monitor.pool.reports.capacity.inventory import GpuInventory
 from condor_gpu_monitor.pool.reports.hours.causes import SITE
 from condor_gpu_monitor.pool.reports.hours.inventory import add_inventory
 from condor_gpu_monitor.pool.reports.hours.leases import create_overstays, place_vacancies
@@ -47,7 +47,7 @@ def hours_table(
     sources: Sources,
     period: Period,
     leases: Sequence[Lease],
-    inventory: Inventory | None,
+    inventory: GpuInventory | None,
     *,
     attributes: Sequence[str] = (),
     daily: bool = False,
@@ -124,7 +124,7 @@ def _counted_period(history: JobHistory, now: float) -> Period:
 
 
 def _read_samples(
-    archive: Archive, table: AllocationTable, counted: Period, inventory: Inventory | None
+    archive: Archive, table: AllocationTable, counted: Period, inventory: GpuInventory | None
 ) -> str:
     """Creates the views `gpu_states` and `demand`, and returns the statement on the installed GPUs."""
     log, coverage = SampleLog.of(archive.manifest), table.coverage
@@ -162,7 +162,7 @@ def _read_samples(
 
 
 def _read_collector(
-    sources: Sources, table: AllocationTable, counted: Period, inventory: Inventory | None
+    sources: Sources, table: AllocationTable, counted: Period, inventory: GpuInventory | None
 ) -> tuple[str, float]:
     """Creates the views without samples. Returns the statement, and when devices are known from."""
     database, gpus = table.database, []

@@ -7,16 +7,19 @@ from typing import NamedTuple
 
 from condor_gpu_monitor.common.tables.columns import Table, hours, percent
 from condor_gpu_monitor.leases.lease import Lease
-from condor_gpu_monitor.pool.allocation.table import allocation_table
+from condor_gpu_monitor.pool.billing.closed import ClosedBills
 from condor_gpu_monitor.pool.billing.cost import Bill
 from condor_gpu_monitor.pool.billing.rates import Rates
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.reports.capacity import views
 from condor_gpu_monitor.pool.reports.capacity.figures import PeriodFigures
-from condor_gpu_monitor.pool.reports.capacity.inventory import Inventory, inventory_of
+from condor_gpu_monitor.pool.reports.capacity.inventory import GpuInventory, inventory_of
 from condor_gpu_monitor.pool.reports.capacity.report import capacity_table, installed_statement
+from condor_gpu_monitor.pool.reports.capacity.samples import is_sampled
 from condor_gpu_monitor.pool.reports.capacity.verdict import RULES
 from condor_gpu_monitor.pool.reports.grouping import Grouping
+from condor_gpu_monitor.pool.reports.hours.causes import CAUSES
+from condor_gpu_monitor.pool.reports.hours.table import hours_table
 from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
 from condor_gpu_monitor.pool.reports.idle.claim import Viewpoint
 from condor_gpu_monitor.pool.reports.idle.gather import idle_findings
@@ -25,10 +28,13 @@ from condor_gpu_monitor.pool.reports.idle.period import idle_over_period
 from condor_gpu_monitor.pool.reports.leases.use import LeaseUse
 from condor_gpu_monitor.pool.reports.page import charts
 from condor_gpu_monitor.pool.reports.page.render import render
+from condor_gpu_monitor.pool.reports.page.strips import gpu_strips, hours_over_time
+from condor_gpu_monitor.pool.reports.pool.failures import failure_spots
 from condor_gpu_monitor.pool.reports.sources import Sources
 from condor_gpu_monitor.pool.reports.usage.report import usage_table
 
-USAGE_KEYS = "owner", "group", "project", "machine", "model", "day"
+USAGE_KEYS = "owner", "group", "project", "machine", "outcome", "model", "day"
+MOST_ROWS = 300  # of a table of usage
 
 
 class PoolPage(NamedTuple):
@@ -38,7 +44,7 @@ class PoolPage(NamedTuple):
     period: Period
     leases: Sequence[Lease]
     rates: Rates | None
-    inventory: Inventory | None
+    inventory: GpuInventory | None
     grouping: Grouping
     payer: str
     allow_partial: bool
@@ -46,8 +52,7 @@ class PoolPage(NamedTuple):
     def write(self, now: float) -> tuple[str, list[str]]:
         """The HTML, and the warnings that it has."""
         sources, period, rates, rules = self.sources, self.period, self.rates, IdleRules()
-        history = sources.history(period)
-        coverage, notes = history.coverage, history.coverage.notes
+        notes: list[str] = []
         leases = [lease for lease in self.leases if period.overlap(lease.start, lease.expires)]
         counted = sources.leases_to_count(leases, notes)
         slots = sources.slots_if_any(notes) if now <= period.until or not self.inventory else None
@@ -56,19 +61,26 @@ class PoolPage(NamedTuple):
         joined = LeaseUse(counted, period, now, slots)
         bill = Bill(self.grouping, period, rates, self.payer) if rates else None
         options = {**(bill.table_options if bill else {}), "daily": True}
-        with allocation_table(history, counted, now=now, **options) as table:
+        with hours_table(sources, period, counted, self.inventory, now=now, **options) as found:
+            table, coverage = found.table, found.table.coverage
+            over_time, strips, spots = hours_over_time(found), gpu_strips(found), failure_spots(table)
             by_key = {by: usage_table(table, Grouping([by])) for by in USAGE_KEYS}
             joined.read(table)
-            figures = PeriodFigures(table, Grouping(["model"]), inventory, {})
+            listed = self.inventory if is_sampled(found) else inventory
+            figures = PeriodFigures(found, Grouping(["model"]), listed, {})
             idle = idle_over_period(table, Grouping(["owner"]), rates, sources.options)
             if bill and coverage.gaps and not self.allow_partial:
                 notes.append("the bill is left out, since the history has gaps; --allow-partial shows it")
                 bill = None
             if bill:
                 bill.settle(table)
+                if sources.archive and (
+                    closed := ", ".join(ClosedBills(sources.archive).overlapping(period))
+                ):
+                    notes.append(f"the bill is from today's records, and is not the closed bill {closed}")
 
         capacity = capacity_table(figures)
-        tables = [*views.narrow_tables(capacity, figures), by_key["owner"]]
+        tables = [*views.narrow_tables(capacity, figures), _shortened(by_key["owner"])]
         if slots is not None:
             # A page is read anywhere, so its commands name the schedd.
             findings, problems = idle_findings(
@@ -79,8 +91,9 @@ class PoolPage(NamedTuple):
         tables += [idle, *([joined.table(coverage)] if counted else [])]
         tables += [bill.table()] if bill else []
         # A table whose only key is "none" says nothing new.
-        tables += [it for it in list(by_key.values())[1:] if any(row[it.columns[0].field] for row in it.rows)]
-        warnings = list(dict.fromkeys([*coverage.gaps, *notes]))
+        others = (it for it in list(by_key.values())[1:] if any(row[it.columns[0].field] for row in it.rows))
+        tables += map(_shortened, others)
+        warnings = list(dict.fromkeys([*coverage.gaps, *coverage.notes, *notes]))
         page = render(
             "pool.html",
             now,
@@ -88,7 +101,11 @@ class PoolPage(NamedTuple):
             statement=coverage.statement(),
             warnings=warnings,
             tiles=_tiles(by_key["owner"]),
-            timeline=charts.over_time(by_key["day"]),
+            over_time=over_time,
+            strips=strips,
+            causes=CAUSES,
+            installed=found.statement,
+            failures=[spot.sentence for spot in spots],
             plots=list(filter(None, [charts.largest(by_key["owner"]), charts.largest(by_key["model"])])),
             capacity_plots=list(filter(None, [charts.occupancy(capacity), charts.waits(capacity)])),
             conclusions=views.conclusions(capacity, figures),
@@ -99,7 +116,16 @@ class PoolPage(NamedTuple):
         return page, warnings
 
 
+def _shortened(usage: Table) -> Table:
+    """The table with its largest rows alone, if it has many. Its total is still that of all."""
+    if len(usage.rows) <= MOST_ROWS or usage.columns[0].field == "Day":
+        return usage
+    title = f"{usage.title}: the largest {MOST_ROWS} of {len(usage.rows):,}"
+    return usage._replace(title=title, rows=usage.rows[:MOST_ROWS])
+
+
 def _tiles(usage: Table) -> list[tuple[str, str, str, str]]:
+    """The class, label, amount and percentage of each of the totals."""
     total = usage.total or {}
     allocated = total["GPUHoursAllocated"]
     tiles = [("allocated", "GPU-hours allocated", hours(allocated), "")]

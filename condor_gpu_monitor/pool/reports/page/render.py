@@ -15,7 +15,7 @@ from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.common.tables.columns import percent
 from condor_gpu_monitor.common.tables.text import printable
 from condor_gpu_monitor.pool.reports.job import report as job
-from condor_gpu_monitor.pool.reports.page.course import course_plots
+from condor_gpu_monitor.pool.reports.page.timeline import timeline_plots
 
 _SPELLING = {"Gpus": "GPUs", "Gpu": "GPU", "Sm": "SM", "Kwh": "kWh", "Co2": "CO₂"}
 
@@ -32,7 +32,7 @@ def job_page(report: job.JobReport, now: float) -> str:
         title=f"Job {report['JobId']}",
         statement=report["GlobalJobId"] or "",
         warnings=report.warnings,
-        course=course_plots(report.timeline) if report.timeline else [],
+        timeline=timeline_plots(report.timeline) if report.timeline else [],
         facts=job.facts(report),
         meters=[("Latest run", job.bars(report)), ("Use of each GPU", each_gpu)],
         advice=report["Advice"],
@@ -57,6 +57,7 @@ def render(template: str, now: float, **values: Any) -> str:
     environment.filters["heading"] = _heading
     environment.finalize = _printable
     script, style = (loader.get_source(environment, name)[0] for name in ("sort.js", "page.css"))
+    script += loader.get_source(environment, "strips.js")[0] if values.get("strips") else ""
     # The browser runs this script and no other, whatever gets into the page.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     footer = f"Written {show_time(now)} by condor_gpu_monitor {__version__}."

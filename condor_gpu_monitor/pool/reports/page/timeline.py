@@ -14,34 +14,34 @@ _SPACINGS = 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800
 _DAY = 86400
 
 
-class Column(NamedTuple):
+class StepBar(NamedTuple):
     width: float
     height: float | None  # None where the step wasn't measured
     tip: str
 
 
-class CoursePlot(NamedTuple):
+class TimelinePlot(NamedTuple):
     title: str
     kind: str  # its class in the style sheet
-    columns: list[Column]
+    columns: list[StepBar]
     ticks: list[tuple[float, str]]  # up its side
     marks: list[tuple[float, str]]  # along its foot
 
 
-def course_plots(timeline: Timeline) -> list[CoursePlot]:
-    """One for the use and one for the memory, each if any step has it."""
+def timeline_plots(timeline: Timeline) -> list[TimelinePlot]:
+    """A plot of the use and one of the memory, each only if some step has a figure for it."""
     peak = max(step.memory or 0 for step in timeline.steps)
 
     def plot(
         title: str, kind: str, part_of: Callable[[Step], float | None], show: Callable[[float], str]
-    ) -> CoursePlot:
+    ) -> TimelinePlot:
         columns = []
         for step in timeline.steps:
             part, since = part_of(step), step.start - timeline.start
             tip = f"From {show_duration(since)}: {'not measured' if part is None else show(part)}"
             width = round(100 * step.seconds / timeline.seconds, 4)
-            columns.append(Column(width, None if part is None else round(100 * part, 2), tip))
-        return CoursePlot(
+            columns.append(StepBar(width, None if part is None else round(100 * part, 2), tip))
+        return TimelinePlot(
             title, kind, columns, [(100 * part, show(part)) for part in (0, 0.5, 1)], _marks(timeline)
         )
 
