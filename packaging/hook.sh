@@ -1,6 +1,6 @@
 #!/bin/sh
 # What the debs and the rpms do to a machine. The argument is one of the cases at the end.
-# It never reconfigures a startd, since that would also apply whatever else has been edited.
+# Only on an access point does it reconfigure HTCondor, since that would also apply whatever else has been edited.
 set -u
 umask 022
 command=/usr/bin/condor_gpu_monitor
@@ -95,9 +95,9 @@ delete_bytecode() {
 }
 
 # A schedd's history rotates away by the hour, so this can't wait for the admin's next reconfig.
-reconfigure_schedd() {
-    if has_daemon SCHEDD && timeout 30 condor_reconfig -schedd > /dev/null 2>&1; then
-        echo "Reconfigured the schedd, so that is in force."
+reconfigure_access_point() {
+    if has_daemon SCHEDD && timeout 30 condor_reconfig > /dev/null 2>&1; then
+        echo "Ran condor_reconfig, so that is in force."
     fi
 }
 
@@ -141,7 +141,7 @@ case $1 in
         compile
         # A machine with no role yet may become an access point.
         if has_daemon SCHEDD || ! has_daemon STARTD; then
-            "$command" configure --config-dir "$folder" --only history --only archive && reconfigure_schedd
+            "$command" configure --config-dir "$folder" --only history --only archive && reconfigure_access_point
         fi
         ;;
     upgrade-reports)
@@ -150,7 +150,7 @@ case $1 in
         ;;
     remove-reports)
         # The history's settings stay, and so does the archive's folder.
-        "$command" configure --config-dir "$folder" --without archive && reconfigure_schedd
+        "$command" configure --config-dir "$folder" --without archive && reconfigure_access_point
         delete_bytecode "$home-reports" "$home/condor_gpu_monitor/pool" "$home/condor_gpu_monitor/cli"
         ;;
     delete-bytecode)

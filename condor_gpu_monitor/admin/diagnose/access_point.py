@@ -62,7 +62,7 @@ def check_history(knobs: Mapping[str, str], now: float) -> Iterator[Finding]:
 
 
 def check_archive(knobs: Mapping[str, str], now: float) -> Iterator[Finding]:
-    """Findings on whether the schedd with these knobs keeps the archive up to date."""
+    """Findings on whether the machine with these knobs keeps the archive up to date."""
     folder, host = configured_archive(knobs.get) or "", knobs.get(f"{ARCHIVE_KNOB}_HOST")
     if host and not same_machine(host, knobs.get("FULL_HOSTNAME", "")):
         yield ok("archive", f"{host} keeps the archive")
@@ -83,10 +83,14 @@ def check_archive(knobs: Mapping[str, str], now: float) -> Iterator[Finding]:
     if not updated and not log:
         yield note("archive", "there is no archive, so reports reach back only as far as the history", start)
     elif not updated and not (os.path.isfile(log or "") and os.path.getsize(log or "")):
-        yield note("archive", "the archive has yet to be updated", "run condor_reconfig, and wait a minute")
+        yield note(
+            "archive",
+            "the archive has yet to be updated",
+            "run condor_reconfig, and check that DAEMON_LIST has GPU_ARCHIVE",
+        )
     elif not updated or abs(now - updated) > _ARCHIVE_STOPPED_AFTER:
         when = f"for {abs(now - updated) / 3600:,.1f} hours" if updated else "yet"
-        fix = f"read {log}, and check that the schedd runs" if log else start
+        fix = f"read {log}, and check that DAEMON_LIST has GPU_ARCHIVE" if log else start
         yield fail("archive", "archive-stopped", f"no update of {folder} has succeeded {when}", fix)
     else:
         yield ok("archive", f"the archive was updated {max(now - updated, 0) / 60:.0f} minute(s) ago")

@@ -1,4 +1,4 @@
-"""`archive update`, `status`, `retire` and `discard`."""
+"""`archive update`, `serve`, `status`, `retire` and `discard`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from contextlib import closing
 
 from condor_gpu_monitor.cli.pool import report_options as options
+from condor_gpu_monitor.cli.pool.archive_serve import serve
 from condor_gpu_monitor.cli.pool.report_output import print_json, warn
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import files
@@ -52,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     adding.add_argument(
         "--index-ca", metavar="FILE", help="the certificates to trust (default: the system's)"
     )
+    options.add_action(actions, "serve", "update every 5 minutes; condor_master runs this", serve)
     summary = "show what is covered, each gap and each silent schedd, and check every file"
     options.add_action(actions, "status", summary, _status, folder, options.json_option)
     retire = options.add_action(

@@ -20,7 +20,7 @@ def ours(pool, *words, user="user1", check=True):
 
 
 def update(pool):
-    """Beside the schedd's own updates, which may hold the lock."""
+    """Beside the master's own updates, which may hold the lock."""
     said = []
 
     def has_run():
@@ -58,11 +58,12 @@ def finish(pool, job):
     pool.known[job] = pool.history(job)["RemoteWallClockTime"]
 
 
-def test_the_schedd_keeps_it_up_to_date_as_condor(pool):
+def test_the_master_keeps_it_up_to_date_as_condor(pool):
     finish(pool, pool.submit("3:0.5:3000"))
-    assert FOLDER in pool.shell("condor_gpu_monitor configure --only archive; condor_reconfig -schedd")
+    assert FOLDER in pool.shell("condor_gpu_monitor configure --only archive; condor_reconfig")
     wait_for(lambda: "1 job(s)" in pool.log("GPUArchiveLog"), lambda: pool.log("GPUArchiveLog"), 120)
     assert pool.shell(f"stat -c %U {FOLDER} {FOLDER}/manifest.json").split() == ["condor"] * 2
+    assert "IsReady = true" in pool.shell("condor_who -quick")
     pool.run("condor_preen", "-remove")
     assert "Nothing is missing" in ours(pool, "archive", "status").stdout
     assert "the archive was updated" in ours(pool, "diagnose", user="root", check=False).stdout
@@ -100,12 +101,15 @@ def test_a_job_that_outlives_a_silent_schedd_counts_once(pool):
     assert update(pool).returncode == 0
     seconds, said = seconds_by_job(pool)
     assert seconds == pytest.approx({**pool.known, job: seconds_by_job(pool, "--no-archive")[0][job]})
-    assert seconds[job] == pytest.approx(pool.known[job], abs=3) and "PARTIAL" not in said
+    ad = pool.history(job)
+    assert (
+        seconds[job] == pytest.approx(ad["CompletionDate"] - ad["JobStartDate"], abs=3)
+        and "PARTIAL" not in said
+    )
 
 
 def test_a_history_that_rotated_unread_is_a_gap(pool):
     pool.write("/etc/condor/config.d/60-elsewhere.conf", "GPU_MONITOR_ARCHIVE_HOST = another\n")
-    pool.run("condor_reconfig", "-schedd")
     finish(pool, pool.submit("2:0.5:1000"))
     rotate(pool, 15)
     update(pool)
