@@ -1,4 +1,4 @@
-"""Each link in the docs, and each mention of a page in the product, leads to a file and a heading that exist."""
+"""Each link in the docs, and each page that the product names, leads to a file and a heading that exist."""
 
 import re
 
