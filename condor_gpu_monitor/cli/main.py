@@ -76,7 +76,7 @@ def _module_of(command: str) -> ModuleType:
 
 
 def make_parser(offered: Iterable[str], loaded: Container[str]) -> argparse.ArgumentParser:
-    """Only the commands in `loaded` are imported and given their options."""
+    """Build the argument parser. Only the commands in `loaded` are imported and given their options."""
     import argparse
 
     parser = argparse.ArgumentParser(

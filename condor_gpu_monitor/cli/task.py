@@ -24,7 +24,7 @@ _LOCK_TRIES, _LOCK_WAIT = 20, 0.05
 
 
 def read_settings(path: str) -> dict[str, str]:
-    """Lines of NAME=VALUE, as Notepad or PowerShell saves them. A backslash is only itself."""
+    """Read a file of NAME=VALUE lines, as Notepad or PowerShell saves it. A backslash is no escape."""
     try:
         with open(path, "rb") as file:
             content = file.read(_LARGEST_SETTINGS + 1)
@@ -60,7 +60,7 @@ class _Dated(io.TextIOBase):
 
 
 def trim_log(path: str) -> None:
-    """By a copy, since an open file can't be renamed."""
+    """Shorten a log that has grown too large. It is copied, since an open file can't be renamed."""
     with contextlib.suppress(OSError):
         if os.path.getsize(path) > _LARGEST_LOG:
             with open(path, "r+b") as log, open(f"{path}.old", "wb") as old:

@@ -10,6 +10,9 @@ MANIFEST = "manifest.json"
 
 
 def configured_archive(knob: Callable[[str], str | None]) -> str | None:
-    """The folder by HTCondor's configuration. It is outside SPOOL, so that condor_preen never deletes it."""
+    """The archive's folder by HTCondor's configuration.
+
+    It is outside SPOOL, so that condor_preen never deletes it.
+    """
     local = knob("LOCAL_DIR")
     return knob(ARCHIVE_KNOB) or (local and os.path.join(local, "lib/condor/gpu_archive"))

@@ -190,7 +190,7 @@ class Expectation(NamedTuple):
 
 
 class ProcessId(NamedTuple):
-    """A pid is reused, so a process is its pid and the time it started."""
+    """A process's pid and start time, which tell it from a later one with the same pid."""
 
     pid: int
     started: float
@@ -205,7 +205,7 @@ class Job(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """What is known of a process on a GPU. Of one that can't be traced, nothing is."""
+    """Where a process on a GPU comes from. For one that can't be traced, every field is empty."""
 
     run: str | None = None  # the run that parentage, session or cgroup ties it to
     started: float | None = None
@@ -228,7 +228,7 @@ class RunIdentity(NamedTuple):
 
 
 class Throttled(NamedTuple):
-    """The parts of a run in which its device's clock was held down, each for one cause."""
+    """The fractions of a run in which its device was throttled, by cause."""
 
     looks: int  # how many these rest on
     heat: float

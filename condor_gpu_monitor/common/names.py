@@ -97,7 +97,7 @@ class ModelPattern(NamedTuple):
 
     @property
     def key(self) -> tuple[str, str | None]:
-        """Equal for two spellings of one pattern."""
+        """A key that is equal for two spellings of one pattern."""
         return self.model if "*" in self.model else model_key(self.model), self.profile
 
     @property

@@ -6,7 +6,7 @@ from enum import Enum
 
 
 class Code(str, Enum):
-    """Without these methods, Python 3.9 and 3.11 print members differently."""
+    """A string enum that prints as its value, in Python 3.9 as in 3.11."""
 
     def __str__(self) -> str:
         return str.__str__(self)

@@ -12,7 +12,7 @@ STANDALONE_STATE_DIR = system.STATE_FOLDER
 
 
 class Settings(NamedTuple):
-    """Each field is the knob of its name in capitals, after `GPU_MONITOR_`."""
+    """The monitor's settings. Each field is the knob of its name in capitals, after `GPU_MONITOR_`."""
 
     state_dir: str = STANDALONE_STATE_DIR
     courier: bool = True

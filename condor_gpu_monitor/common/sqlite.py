@@ -121,7 +121,10 @@ def admit_readers(path: str) -> None:
 
 @contextmanager
 def transaction(connection: sqlite3.Connection) -> Iterator[None]:
-    """All or nothing, with the write lock held from the start, so that what was read stays true."""
+    """Run the block as one transaction.
+
+    The write lock is held from the start, so that what was read stays true.
+    """
     connection.execute("BEGIN IMMEDIATE")
     try:
         yield
@@ -166,7 +169,10 @@ def _create(path: str, mode: int) -> None:
 
 
 def _check_opened(connection: sqlite3.Connection, real_path: str) -> None:
-    """SQLite follows links itself, and one may have been made since root checked the path."""
+    """Check that SQLite opened `real_path`.
+
+    It follows links itself, and one may have been made since root checked the path.
+    """
     if not users.is_root():
         return
     connection.text_factory = os.fsdecode
@@ -197,7 +203,7 @@ def _version(connection: sqlite3.Connection, path: str, migrations: Migrations) 
 def _retry(
     attempt: Callable[[], sqlite3.Cursor], passing_faults: Sequence[str], timeout: float
 ) -> sqlite3.Cursor:
-    """For the faults that SQLite reports at once, whatever its timeout."""
+    """Repeat `attempt` after the passing errors that SQLite reports at once, whatever its timeout."""
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -209,8 +215,11 @@ def _retry(
 
 
 class _Reader(sqlite3.Connection):
-    """Without write access, it must wait while a writer that has just started rebuilds the log's index,
-    or keeps the index to itself after `leave_readers_behind`."""
+    """A read-only connection that retries its statements.
+
+    It must wait while a writer that has just started rebuilds the log's index, or keeps the index to itself
+    after `leave_readers_behind`.
+    """
 
     def execute(self, *arguments: Any) -> sqlite3.Cursor:
         return _retry(partial(super().execute, *arguments), ["readonly database", "unable to open"], 2.0)

@@ -74,7 +74,7 @@ def symptoms(
     max_memory_temperature: float | None,
     quirks: Mapping[str, float] | None = None,
 ) -> Iterator[tuple[str, str]]:
-    """What an admin should know though it bars no job, each with its remedy."""
+    """Yield the faults that an admin should know of though they bar no job, each with its remedy."""
     clock = f" to {figures['sm_clock']:.0f} MHz" if "sm_clock" in figures else ""
     if figures.get("throttle_thermal"):
         yield f"heat holds its clock down{clock}", "check the machine's cooling"

@@ -126,7 +126,10 @@ class Snapshot(TypedDict):
 
 
 def is_current(time: Optional[float], now: float) -> bool:
-    """Both are Unix times. One far ahead was written before the clock was set back, so it is old too."""
+    """Whether a snapshot of the Unix time `time` is recent.
+
+    One far ahead was written before the clock was set back, so it is old too.
+    """
     return time is not None and abs(now - time) <= MAX_AGE
 
 
@@ -180,7 +183,7 @@ def _flaws(value: Any, hint: Any, name: str) -> Iterator[str]:
 
 
 def describe_internal_errors(snapshot: Snapshot) -> Optional[str]:
-    """In words for people, or None if the monitor has counted none."""
+    """The monitor's internal errors in words, or None if it has counted none."""
     errors = snapshot.get("internal_errors")
     if not errors or not errors["count"]:
         return None

@@ -294,7 +294,7 @@ def _log(arguments: argparse.Namespace) -> int:
 
 
 class _DryRun(Exception):
-    """Undoes the transaction."""
+    """Raised to roll back the transaction of a dry run."""
 
 
 def _import(arguments: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""`export` to a service of exporters/destinations.py."""
+"""`export` to a cloud service, which exporters/destinations.py lists."""
 
 from __future__ import annotations
 

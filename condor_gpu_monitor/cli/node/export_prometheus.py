@@ -1,4 +1,4 @@
-"""`export prometheus`."""
+"""`export prometheus`: serves the monitor's snapshot as Prometheus metrics."""
 
 from __future__ import annotations
 

@@ -14,14 +14,17 @@ _REMIND_EVERY = 600
 
 
 class _OneLine(logging.Formatter):
-    """A message may quote a server, or a user's name."""
+    """Formats each log message as one line, since it may quote a server or a user's name."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return f"{record.name}: {printable(record.message)}"
 
 
 class Service:
-    """It logs to stderr. A signal to stop takes effect between two steps, so nothing is left half done."""
+    """An exporter's logging to stderr, and its stopping.
+
+    A signal to stop takes effect between two steps, so nothing is left half done.
+    """
 
     def __init__(self) -> None:
         handler = logging.StreamHandler()

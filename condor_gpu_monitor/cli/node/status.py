@@ -80,7 +80,7 @@ def _current(folder: str) -> Snapshot:
 
 
 def _quarantine_without_monitor(folder: str) -> list[str]:
-    """A quarantine outlasts the monitor, in the startd whose folder this is."""
+    """Describe the quarantine while no monitor runs. It stays in force in the startd that uses `folder`."""
     try:
         config = read_node_config(os.path.basename(folder).partition("gpu_monitor.")[2])
         is_kept = config.is_true(SWITCH) and config.settings()[0].state_dir == folder

@@ -21,7 +21,7 @@ _ACTIONS = {0: "none", 1: "reset", 2: "reboot", 3: "drain peers", 4: "drain and 
 
 
 def health_notes(boards: Sequence[tuple[str, DeviceEntry]]) -> Iterator[str]:
-    """Each board comes with the name to show."""
+    """Yield the notes on the health of `boards`, each of which is paired with its display name."""
     for name, board in boards:
         if unfit := board.get("unfit"):
             yield f"Unfit: {name}: {unfit['cause']}; {unfit['remedy']}"

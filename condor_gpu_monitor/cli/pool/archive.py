@@ -124,7 +124,7 @@ def _read_index(jobs: JobWriter, url: str, login: str | None, ca_file: str | Non
 
 
 def _make_folder(folder: str, arguments: argparse.Namespace) -> None:
-    """Where root makes it, HTCondor's own updates must be able to write in it."""
+    """Create the archive's folder so that HTCondor's own updates can write in it, even if root made it."""
     spool = None if arguments.archive else knob("SPOOL")
     try:
         files.make_folder_like(folder, spool if spool and os.path.isdir(spool) else os.path.dirname(folder))
@@ -214,7 +214,7 @@ def _status(arguments: argparse.Namespace) -> int:
 
 
 def _named(name: str, known: Collection[str]) -> str | None:
-    """The one known name that is this one, if need be with another case or with more of its domain."""
+    """The one name in `known` that matches `name`, ignoring case and a longer domain; otherwise None."""
     found = [name] if name in known else [it for it in known if same_machine(it, name)]
     return found[0] if len(found) == 1 else None
 

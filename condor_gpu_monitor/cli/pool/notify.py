@@ -1,4 +1,4 @@
-"""`notify`."""
+"""`notify`: mails owners and operators about idle jobs, leases and the week's use."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 class _Search:
-    """Looks for each kind of news. A fault in one keeps back neither the others nor the waiting mail."""
+    """Queues each kind of notice. A failure in one kind holds back neither the others nor the queued mail."""
 
     def __init__(self, arguments: argparse.Namespace, book: NoticeBook) -> None:
         self._arguments, self._book = arguments, book

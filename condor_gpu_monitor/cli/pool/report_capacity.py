@@ -1,4 +1,4 @@
-"""`report capacity`."""
+"""`report capacity`: whether the pool has too few GPUs or too many."""
 
 from __future__ import annotations
 

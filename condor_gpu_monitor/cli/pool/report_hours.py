@@ -1,4 +1,4 @@
-"""`report hours`."""
+"""`report hours`: every GPU-hour of a period, by cause."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`report html`."""
+"""`report html`: writes a report as a web page."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`report idle`."""
+"""`report idle`: idle GPUs, now or over a period."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`report job`."""
+"""`report job`: the figures of a job or a sweep, with advice."""
 
 from __future__ import annotations
 

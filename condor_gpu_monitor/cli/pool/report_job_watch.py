@@ -87,7 +87,7 @@ def _print_plain(poll: Poll, is_one_of_many: bool) -> None:
 
 
 class Frame:
-    """One poll, fitted to the terminal. A job's words are only ever `Text`, which has no markup."""
+    """Renders one poll to fit the terminal. A job's own text is passed as `Text`, so it is never markup."""
 
     def __init__(self, poll: Poll, is_whole: bool = False) -> None:
         self._look, self._is_whole = poll, is_whole

@@ -1,4 +1,4 @@
-"""`report leases`."""
+"""`report leases`: how much each lease is used."""
 
 from __future__ import annotations
 

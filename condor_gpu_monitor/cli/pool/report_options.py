@@ -94,7 +94,7 @@ def period_options(parser: argparse.ArgumentParser) -> None:
 
 
 def job_options(parser: argparse.ArgumentParser) -> None:
-    """Those that say which jobs a report is on."""
+    """Add the options that select the jobs of a report."""
     source_options(parser)
     period_options(parser)
     parser.add_argument(
@@ -205,7 +205,7 @@ def period_of(arguments: argparse.Namespace, now: float) -> Period:
 
 
 def sources_of(arguments: argparse.Namespace, both: bool = False, ask_startds: bool = True) -> Sources:
-    """`both` allows --pool beside --history-file."""
+    """The sources of ads that the options name. `both` allows --pool beside --history-file."""
     if arguments.history_file and arguments.pool and not both:
         raise UserError("give either --history-file or --pool")
     constraint = Constraint(arguments.constraint) if arguments.constraint else None
@@ -252,7 +252,10 @@ def leases_path(arguments: argparse.Namespace) -> str:
 
 
 def leases_of(arguments: argparse.Namespace, withdrawn: bool = False) -> list[Lease]:
-    """A mistyped path must not read as "no leases" in a bill."""
+    """Read the leases that the options name.
+
+    A mistyped path is an error, so that a bill never takes it for "no leases".
+    """
     if arguments.leases and not os.path.exists(arguments.leases):
         raise UserError(f"the lease database {arguments.leases} does not exist")
     path = leases_path(arguments)

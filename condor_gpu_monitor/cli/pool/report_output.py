@@ -35,7 +35,7 @@ def print_report(table: Table, form: str, statement: str, coverage: Coverage | N
 
 
 def print_item(text: str) -> None:
-    """One point of a list, wrapped to the terminal."""
+    """Print one item of a list, wrapped to the terminal's width."""
     width = min(shutil.get_terminal_size().columns, 100)
     print(
         textwrap.fill(

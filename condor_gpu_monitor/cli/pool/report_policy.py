@@ -1,4 +1,4 @@
-"""`report policy`."""
+"""`report policy`: what the idle policy would have done to past runs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`report pool`."""
+"""`report pool`: the present state of the pool's GPUs and monitors."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _current_leases(arguments: argparse.Namespace) -> list[Lease]:
-    """A node may have only an export, and a damaged file must not hide the sick GPUs."""
+    """The current leases, if they can be read.
+
+    A node may have only an export, and a damaged file must not hide the sick GPUs.
+    """
     try:
         copy = read_copy(options.leases_path(arguments), time.time())
         return copy.leases if copy else options.leases_of(arguments)
@@ -49,7 +52,7 @@ def _current_leases(arguments: argparse.Namespace) -> list[Lease]:
 
 
 def _failure_spots(arguments: argparse.Namespace) -> list[FailureSpot]:
-    """From the archive alone, if there is one, so that no schedd is asked."""
+    """Find where jobs keep failing. Only the archive is read, if there is one, so that no schedd is asked."""
     now = time.time()
     period = options.period_of(arguments, now) if arguments.since else Period(now - FAILURE_DAYS * 86400)
     try:

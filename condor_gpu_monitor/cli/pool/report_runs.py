@@ -1,4 +1,4 @@
-"""`report runs`."""
+"""`report runs`: one row for each run."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`report usage`."""
+"""`report usage`: GPU-hours and their use over a period, by group of runs."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ _Share = Annotated[float, Meta(ge=1e-4, le=1)]
 
 
 class Throttled(Struct, frozen=True, gc=False, rename="pascal"):
-    """The parts of a run in which a device's clock was held down."""
+    """The fractions of a run in which a device was throttled, as an ad gives them."""
 
     looks: MaybeAmount = None
     heat: _Part = None
@@ -138,5 +138,7 @@ def read(ad: dict[str, Any], kind: type[_Kind]) -> _Kind:
 
 @lru_cache(maxsize=1024)
 def named_gpu(name: str | None) -> Gpu:
-    """From a device name of `condor_gpu_discovery`, such as "NVIDIA A100-SXM4-40GB MIG 3g.20gb"."""
+    """The GPU that a device name of `condor_gpu_discovery` describes, such as "NVIDIA A100-SXM4-40GB MIG
+    3g.20gb".
+    """
     return Gpu(**values.parse_device_name(name)._asdict())

@@ -28,7 +28,10 @@ def quoted(text: str) -> str:
 
 
 def literal(value: object) -> str:
-    """None is undefined, a mapping is a nested ad without its undefined members, and a sequence a list."""
+    """`value` as a ClassAd literal.
+
+    None is undefined, a mapping is a nested ad without its undefined members, and a sequence is a list.
+    """
     if isinstance(value, float):
         return repr(value) if math.isfinite(value) else "undefined"
     if isinstance(value, str):

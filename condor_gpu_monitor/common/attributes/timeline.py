@@ -45,12 +45,15 @@ def encode(steps: RunSteps, wall_offset: float) -> str:
 
 
 def timeline_attribute(steps: RunSteps | None, wall_offset: float) -> Expression | None:
-    """It is longer than other strings may be, and has no character that needs a stand-in."""
+    """Encode the steps as the value of `GPUsTimelineUsage`.
+
+    It may be longer than other strings, and has no character that needs replacing.
+    """
     return steps and Expression(f'"{encode(steps, wall_offset)}"')
 
 
 def _measured_parts(steps: RunSteps) -> str:
-    """Empty if each step was measured wholly or not at all."""
+    """Encode the measured fraction of each step. Empty if each step was measured wholly or not at all."""
     count = len(steps.measured)
     last = steps.seconds - steps.width * (count - 1)
     if min(steps.measured[:-1], default=steps.width) >= _WHOLE * steps.width and _is_whole(
@@ -70,7 +73,7 @@ def _is_whole(measured: float, length: float) -> bool:
 
 
 def _spelled(values: Sequence[float | None], scale: float, most: int, count: int) -> str:
-    """Each value times `scale`, in `count` digits. Many values recur, and are spelled once."""
+    """Encode each value times `scale` in `count` digits. A value that recurs is encoded only once."""
     spelled: dict[float | None, str] = {None: MISSING * count}
     for value in set(values):
         if value is not None:

@@ -28,7 +28,10 @@ _in_twos, _in_threes = re.compile("..?").findall, re.compile(".{1,3}").findall
 
 
 class BadTimeline(ValueError):
-    """Its text says what is wrong, after words such as "the timeline". It quotes nothing from the ad."""
+    """A timeline is damaged or contradicts its ad.
+
+    The message follows words such as "the timeline", and quotes nothing from the ad.
+    """
 
 
 class Step(NamedTuple):
@@ -39,7 +42,10 @@ class Step(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """Its steps follow each other with no gap. One that was partly measured comes as two."""
+    """A run's decoded timeline.
+
+    Its steps follow each other with no gap, and one that was partly measured is split in two.
+    """
 
     gpus: int
     width: int  # the seconds of a whole step
@@ -51,12 +57,15 @@ class Timeline(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """Suspensions and gaps included."""
+        """The timeline's length in seconds, suspensions and gaps included."""
         return self.steps[-1].start + self.steps[-1].seconds - self.start
 
 
 def timeline_of(ad: dict[str, Any]) -> Timeline | None:
-    """From a job's or a slot's ad, with lower-case names. None if it has none. Raises BadTimeline."""
+    """Decode and check the timeline in a job's or a slot's ad.
+
+    The ad's names are in lower case. Returns None if it has no timeline, and raises BadTimeline.
+    """
     if ad.get(ATTRIBUTE) is None:
         return None
     timeline, figures = decode(ad[ATTRIBUTE]), read(ad, Figures)
@@ -78,7 +87,7 @@ def checked_fields(text: object) -> re.Match[str]:
 
 
 def decode(text: object) -> Timeline:
-    """The attribute's value alone, unchecked against the other figures. Raises BadTimeline."""
+    """Decode the attribute's value, without checking it against the other figures. Raises BadTimeline."""
     found = checked_fields(text)
     start, seconds = float(found[1]), float(found[2])
     width, gpus, peak = int(found[3]), int(found[4]), int(found[5])
@@ -112,7 +121,10 @@ def _value(high: str, middle: str, low: str) -> int:
 
 
 def _split_at_gap(step: Step, measured: float, gap_first: bool) -> list[Step]:
-    """Where in the step its gap lay is not recorded. It is put beside the gap of the next or last step."""
+    """Split a partly measured step into its measured part and its gap.
+
+    Where the gap lay is not recorded, so it is put beside the gap of a neighbouring step.
+    """
     first = step.seconds * (1 - measured if gap_first else measured)
     before, after = (None, step.average) if gap_first else (step.average, None)
     return [
@@ -130,7 +142,10 @@ def _fits(timeline: Timeline, detail: Detail, peak: float | None) -> bool:
 
 
 def _averages_to(timeline: Timeline, figures: Figures, detail: Detail) -> bool:
-    """A run that began under the first release has measured seconds that its timeline lacks."""
+    """Whether the timeline agrees with the ad's average.
+
+    A run that began under the first release has measured seconds that its timeline lacks.
+    """
     measured = busy = 0.0
     for _, seconds, use, _ in timeline.steps:
         if use is not None:

@@ -13,5 +13,5 @@ def is_account(name: str) -> bool:
 
 
 def account_names() -> list[str]:
-    """A directory service may list only some of its accounts."""
+    """The names of this machine's accounts. A directory service may list only some of them."""
     return [entry.pw_name for entry in pwd.getpwall()]

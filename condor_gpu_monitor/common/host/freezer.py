@@ -20,7 +20,7 @@ def freezer_files(cgroups: frozenset[str], root: str = "/sys/fs/cgroup") -> list
 
 
 def is_halted(pid: int, freezers: list[str]) -> bool:
-    """False for a process that has gone."""
+    """Whether the process is stopped or frozen. False for one that has gone."""
     if (proc.read(f"/proc/{pid}/stat") or b"").rpartition(b") ")[2].startswith(b"T"):
         return True
     states = (proc.read(file) or b"" for file in freezers)

@@ -54,7 +54,10 @@ def parse_stat(pid: int, line: bytes) -> Stat | None:
 
 
 def stat(pid: int) -> Stat | None:
-    """Read here because psutil's start times are on the wall clock, and so change when it is set."""
+    """Read a process's /proc/PID/stat.
+
+    psutil's start times are on the wall clock, and so change when that is set.
+    """
     if sys.platform == "win32":
         from condor_gpu_monitor.common.host.windows.kernel import start_of
 
@@ -106,10 +109,10 @@ def real_uid(pid: int) -> int | None:
 
 
 def cgroups(pid: int) -> frozenset[str]:
-    """The process's place in each hierarchy."""
+    """The paths of the process's cgroups, in every hierarchy."""
     return frozenset((read(f"/proc/{pid}/cgroup") or b"").decode(errors="replace").splitlines())
 
 
 def container_id(places: frozenset[str]) -> str | None:
-    """Docker and Podman name a container's cgroup after its id. The outermost one counts."""
+    """The id of the outermost container among these cgroups, which Docker and Podman name after it."""
     return next((found.group() for found in map(_CONTAINER_ID.search, sorted(places)) if found), None)

@@ -18,7 +18,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def hold(*numbers: int) -> None:
-    """Keep them pending for this thread, for those that it starts, and through an exec."""
+    """Block our signals in this thread, in those that it starts, and through an exec."""
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 

@@ -10,7 +10,7 @@ if sys.platform != "win32":
 
 
 def user_name(uid: int) -> str:
-    """The number itself, for a user without a name."""
+    """The user's name, or the uid as text for a user without one."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -18,7 +18,7 @@ def user_name(uid: int) -> str:
 
 
 def person() -> str:
-    """Who runs this command. Under sudo, that is of more use in a log than root is."""
+    """The name of the user who runs this command. Under sudo, it is the one who ran sudo."""
     return (os.getuid() == 0 and os.environ.get("SUDO_USER")) or user_name(os.getuid())
 
 
@@ -27,12 +27,15 @@ def is_root() -> bool:
 
 
 def may_act_for(uid: int) -> bool:
-    """As that user, or root. Windows has no uids, and refuses the act itself."""
+    """Whether this process is that user or root.
+
+    Always true on Windows, which has no uids and refuses the act itself.
+    """
     return sys.platform == "win32" or os.geteuid() in (0, uid)
 
 
 def is_in_group(name: str, gid: int) -> bool:
-    """False for an unknown user."""
+    """Whether the user belongs to the group. False for an unknown user."""
     try:
         return gid in os.getgrouplist(name, pwd.getpwnam(name).pw_gid)
     except KeyError:

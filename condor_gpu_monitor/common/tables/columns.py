@@ -13,7 +13,7 @@ MISSING = "-"
 
 
 def hours(value: float) -> str:
-    """Enough digits that a run of seconds doesn't read as 0."""
+    """Format hours, with enough digits that a run of seconds doesn't read as 0."""
     return f"{value:,.2f}" if value >= 0.1 or value == 0 else f"{value:.4f}"
 
 

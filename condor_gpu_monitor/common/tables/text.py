@@ -16,7 +16,7 @@ def printable(text: str) -> str:
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> str:
-    """Aligned columns. Those numbered in `right` align to the right."""
+    """Format rows in aligned columns. The columns numbered in `right` align to the right."""
     lines = [row if "".join(row).isprintable() else list(map(printable, row)) for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     form = "  ".join(

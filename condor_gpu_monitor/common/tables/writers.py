@@ -23,19 +23,19 @@ _BELOW_ROW = {"Detail": "", "Command": "$ "}
 
 
 def _batches(rows: Iterable[Any]) -> Iterator[list[Any]]:
-    """A write for each row would take longer than finding it, where stdout is not buffered."""
+    """Group rows into batches, since a write for each row is slow where stdout is not buffered."""
     remaining = iter(rows)
     while batch := list(islice(remaining, 500)):
         yield batch
 
 
 def json_encoder(indent: int | None) -> json.JSONEncoder:
-    """It writes money as a string, which no reader rounds."""
+    """A JSON encoder that writes money as a string, which no reader rounds."""
     return json.JSONEncoder(indent=indent, check_circular=False, default=lambda amount: f"{amount:f}")
 
 
 def write_json(records: Iterable[object], indent: int | None = None) -> int:
-    """One list. With no `indent`, each record has one line."""
+    """Write the records as one JSON list. With no `indent`, each record has one line."""
     encode, count = json_encoder(indent).encode, 0
     for batch in _batches(records):
         text = ",\n".join(map(encode, batch))
@@ -48,7 +48,7 @@ def write_json(records: Iterable[object], indent: int | None = None) -> int:
 
 @lru_cache(maxsize=1024)
 def _csv_text(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escape text that starts like a formula, which a spreadsheet would run."""
     return ("'" if text.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(text)
 
 
@@ -57,7 +57,7 @@ class Figure(str):
 
 
 def write_csv(header: Sequence[str], rows: Iterable[Iterable[object]], line_end: str = "\n") -> int:
-    """No cell can steer a terminal or a spreadsheet. None is an empty cell."""
+    """Write rows as CSV, in which no cell can steer a terminal or a spreadsheet. None is an empty cell."""
     count = 0
     for batch in _batches(chain([header], rows)):
         text = io.StringIO()
@@ -69,14 +69,14 @@ def write_csv(header: Sequence[str], rows: Iterable[Iterable[object]], line_end:
 
 
 def write_text(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int]) -> int:
-    """Nothing at all, if there are no rows."""
+    """Write rows in aligned columns, or nothing at all if there are none."""
     if rows:
         print(format_table(header, rows, right))
     return len(rows)
 
 
 def write_table(table: Table, form: str) -> int:
-    """`form` is text, csv or json. Only text has the totals."""
+    """Write a table in the `form` text, csv or json. Only text has the totals."""
     fields = [column.field for column in table.columns]
     if form == "json":
         return write_json(({field: row[field] for field in fields} for row in table.rows), indent=2)
@@ -98,7 +98,7 @@ def _csv_cell(column: Column, value: Any) -> Any:
 
 
 def as_text(table: Table) -> str:
-    """Its rows and totals, in aligned columns."""
+    """The table's rows and totals, in aligned columns."""
     columns = [column for column in table.shown if column.field not in _BELOW_ROW]
     rows = [*table.rows, *table.footer]
     right = [number for number, column in enumerate(columns) if column.numeric]

@@ -1,1 +1,1 @@
-"""Readings and job runs in, usage out. No I/O and no clock."""
+"""Turns readings and job runs into usage figures. It does no I/O and reads no clock."""

@@ -12,7 +12,7 @@ from condor_gpu_monitor.node.accounting.timeline import Timeline
 
 
 class RunAccount:
-    """Times are seconds on the monitor's clock."""
+    """All that has been charged to one run. Times are seconds on the monitor's clock."""
 
     def __init__(self, claim: RunIdentity, holdings: Sequence[Holding]) -> None:
         self.claim = claim
@@ -30,55 +30,58 @@ class RunAccount:
 
     @property
     def irreplaceable(self) -> object:
-        """Save the state when this changes: after a crash, no driver replays it."""
+        """The values that no driver can replay after a crash. Save the state when they change."""
         peaks = [(holding.peak.mib, holding.peak.doubt) for holding in self.holdings]
         return peaks, len(self.marks), self.timeline.suspensions[-1:], self.strayed_at is None
 
     def mark(self, reason: str) -> None:
-        """Put a reason on the run's figures for good. They stay defined."""
+        """Attach a reason to the run's figures permanently. They stay defined."""
         if reason not in self.marks:
             self.marks.append(reason)
 
     def doubt_working_time(self) -> None:
-        """It is not known when its program ran and when it was halted, so its idle time starts again."""
+        """Mark the run as partial and end its idle periods, since its suspensions are not known exactly."""
         self.mark(Reason.PARTIAL)
         for holding in self.holdings:
             holding.end_idle_time()
 
     def skip_idle_time(self, seconds: float) -> None:
-        """Leave a time in which its program did not run out of its idle periods."""
+        """Take seconds in which the job's program did not run out of the run's idle periods."""
         for holding in self.holdings:
             holding.skip_idle_time(seconds)
 
     def miss_start(self) -> None:
-        """It began before any monitor watched. Its figures stay undefined, with the reason `start-unseen`."""
+        """Record that the run began before any monitor watched.
+
+        Its figures stay undefined, with the reason `start-unseen`.
+        """
         self.start_seen = False
 
     def stop(self, time: float) -> None:
-        """Its process was seen to exit."""
+        """Record that the job's process was seen to exit at `time`."""
         time = self.timeline.stop(time)
         for holding in self.holdings:
             holding.rewind(time, with_power=True)
 
     def stop_unseen(self, last_seen: float, now: float) -> None:
-        """It ended while no one watched. The last moment at which it is known to have run must do."""
+        """End a run whose exit no monitor saw, at the last time at which it is known to have run."""
         self.stop(last_seen)
         self.unseen_seconds += max(0.0, now - last_seen)
         if now - last_seen > STALL_SECONDS:
             self.doubt_peak()
 
     def note_watched(self, last_poll: float) -> None:
-        """The monitor that saved this account went on polling until `last_poll`."""
+        """Record that the monitor that saved this account went on polling until `last_poll`."""
         for holding in self.holdings:
             holding.note_watched(last_poll)
 
     def note_silence(self, start: float, end: float) -> None:
-        """No device at all was looked at in this time."""
+        """Record that no device was polled from `start` to `end`, which may have hidden the peak."""
         if self.timeline.worked_between(start, end) > STALL_SECONDS:
             self.doubt_peak()
 
     def note_stray(self, busy_seconds: float, time: float) -> None:
-        """One of its processes computed on a GPU that it was not given."""
+        """Record that one of the run's processes computed on a GPU that it was not given."""
         self.stray_seconds += busy_seconds
         self.strayed_at = time
         for holding in self.holdings:

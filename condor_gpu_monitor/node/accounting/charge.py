@@ -1,4 +1,4 @@
-"""The second step for a reading: how much of each metric goes to one holding. It changes nothing."""
+"""Computes how much of each metric in a reading goes to one holding. It changes no state."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def _smear(span: Span, timeline: Timeline) -> float:
 def _power(
     spans: Sequence[Span], busy: Sequence[Span], timeline: Timeline, holding: Holding
 ) -> tuple[list[Span], float]:
-    """The run's part of the spans, and the doubt in it."""
+    """The run's part of the power spans, and its largest error in seconds of the board's full power."""
     total, end = holding.total("power"), timeline.end
     inside = clip(spans, timeline.stretches, total.through)
     doubt = sum([blur(span, timeline) for span in spans if span.end > total.through])

@@ -1,4 +1,4 @@
-"""How one holding's use and memory went over its run, in steps that widen as the run grows."""
+"""One holding's utilization and memory over its run, in steps that widen as the run grows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ UNSEEN = -1.0  # as a step's memory
 
 
 class Course:
-    """Times are seconds on the monitor's clock. Each of the three arrays has an item for each step so far."""
+    """Busy seconds, measured seconds and peak MiB for each step. Times are seconds on the monitor's clock."""
 
     def __init__(self, start: float) -> None:
         self.start, self.width = start, 1.0
@@ -27,7 +27,7 @@ class Course:
         return twin
 
     def reach(self, time: float) -> int:
-        """Make room for `time`, and return the number of its step."""
+        """Add or widen steps until they include `time`, and return the number of its step."""
         while time - self.start >= MOST_STEPS * self.width:
             self.widen()
         number = max(0, int((time - self.start) / self.width))
@@ -68,7 +68,7 @@ class Course:
             self.add(spans)
 
     def see(self, mib: float, time: float) -> None:
-        """A look at the memory. Until then it is taken to have been as last seen, if that was lately."""
+        """Record a reading of the memory. Until `time`, it counts as last seen, if that was recently."""
         if time < self.seen_at:
             self._mark(mib, time, time)
         elif mib == self.level and time - self.seen_at <= BLIND_SECONDS:
@@ -78,7 +78,7 @@ class Course:
             self.level, self.level_since, self.seen_at = mib, time, time
 
     def end_level(self, time: float) -> None:
-        """The memory is not known to stay as it was beyond `time`."""
+        """Record that the last memory reading holds only until `time`."""
         if self.level != UNSEEN:
             last = time if time - self.seen_at <= BLIND_SECONDS else self.seen_at
             self._mark(self.level, self.level_since, max(last, self.level_since))

@@ -1,4 +1,4 @@
-"""Energy for the seconds that the counter, which is read seldom, doesn't tell apart."""
+"""Estimates energy between the readings of the energy counter, which are seconds apart."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Estimate(NamedTuple):
 def carry_forward(
     power: Total, busy: Total, news: Sequence[Span], timeline: Timeline, end: float
 ) -> Estimate:
-    """The power from its last reading until `end`. It is as good as the load has been steady.
+    """Estimate the power from its last reading until `end`. The error grows with the change in load.
 
     `news` are spans of utilization that `busy` doesn't have yet. `power` must have some seconds.
     """
@@ -45,7 +45,7 @@ def carry_forward(
 
 
 def blur(span: Span, timeline: Timeline) -> float:
-    """The doubt in taking a span's mean for the part of it in which the run lived."""
+    """The error, in seconds of full power, of using a span's mean for the part in which the run lived."""
     length = span.end - span.start
     inside = overlap(timeline.stretches, span.start, span.end)
     return inside * (length - inside) / length if inside else 0.0

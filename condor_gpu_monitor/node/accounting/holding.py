@@ -74,11 +74,11 @@ class Holding:
         return bool(latest and latest[-1].value)
 
     def total(self, metric: str) -> Total:
-        """To be read only. It is empty for a metric that was never measured."""
+        """The metric's running total, which is empty if it was never measured. Callers must not change it."""
         return self.totals.get(metric, _NOTHING)
 
     def begin(self, start: float) -> None:
-        """Its run began then. One that was restored with its course keeps that."""
+        """Start the steps at the run's `start`, unless they were restored from the saved state."""
         if not self.course.start:
             self.course = Course(start)
 
@@ -89,7 +89,7 @@ class Holding:
         self.device = device
 
     def note_unresolved(self, cause: str) -> None:
-        """Its id names no device that can be read now."""
+        """Record that the holding's id names no device that can be read now."""
         self.gap_causes["utilization"] = cause
         self.peak.miss(cause)
 
@@ -107,7 +107,7 @@ class Holding:
         self.ecc_errors += ecc_errors
 
     def note_as_expected(self, time: float, timeline: Timeline) -> None:
-        """The device's memory is unchanged, and its busy time keeps to this holding's average."""
+        """Record a poll that found the memory unchanged, and the busy time at this holding's average."""
         self.as_expected_at = time
         if not self.peak.why_unknown:
             self.peak.see(None, time, timeline)
@@ -115,7 +115,10 @@ class Holding:
                 self.course.see(self.course.level, time)
 
     def note_watched(self, last_poll: float) -> None:
-        """The last monitor polled until then. It saved a new peak or a doubt of it, but not its samples."""
+        """Count the peak as watched until `last_poll`.
+
+        The previous monitor saved each new peak or flag on it, but not its samples.
+        """
         if not self.peak.why_unknown:
             self.peak.seen_at = max(self.peak.seen_at, last_poll)
 
@@ -159,7 +162,7 @@ class Holding:
             self.mostly_idle = self.mostly_idle._replace(since=self.mostly_idle.since + seconds)
 
     def restart_idle_time(self, time: float) -> None:
-        """The job was seen to work at `time`, though not on this device."""
+        """Restart the idle time, since the job was seen to work on another device at `time`."""
         self.idle_since, self.mostly_idle = self.idle_since and time, None
 
     def end_idle_time(self) -> None:

@@ -1,4 +1,8 @@
-"""Charges each reading to the runs that hold its device, in three steps: whose, how much, add."""
+"""Charges each reading to the runs that hold its device.
+
+For each run, `ownership_of` finds whose use it is, `charge_of` computes the amounts, and `Holding.add` adds
+them.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ _LEAST_SLACK = 0.05
 
 
 class Ledger:
-    """Times are seconds on the monitor's clock."""
+    """The runs on each device, and its recent readings. Times are seconds on the monitor's clock."""
 
     def __init__(self) -> None:
         self._history: dict[str, deque[Observation]] = {}
@@ -40,7 +44,7 @@ class Ledger:
         self._catch_up(run, holding, 0.0)
 
     def resume(self, run: RunAccount, time: float) -> None:
-        """The run's process started again at `time`, which may be a few readings ago."""
+        """Record that the run's process started again at `time`, which may be a few readings ago."""
         worked_until = max((end for _, end in run.timeline.working()), default=time)
         time = run.timeline.resume(time)
         run.is_checkpointing = False
@@ -48,12 +52,12 @@ class Ledger:
         self._charge_afresh(run, time, with_power=True)
 
     def suspend(self, run: RunAccount, time: float) -> None:
-        """The run's processes were stopped at `time`, which may be a few polls ago. A repeat is ignored."""
+        """Record that the run was suspended at `time`, which may be a few polls ago. A repeat is ignored."""
         if run.timeline.end is None and not run.timeline.suspended:
             self._charge_afresh(run, run.timeline.suspend(time), with_power=False)
 
     def unsuspend(self, run: RunAccount, time: float) -> None:
-        """They went on at `time`, which may be a few polls ago. Ignored unless the run is suspended."""
+        """Record that the run's suspension, if any, ended at `time`, which may be a few polls ago."""
         if run.timeline.suspended:
             time = run.timeline.unsuspend(time)
             run.skip_idle_time(time - run.timeline.suspensions[-1][0])
@@ -76,7 +80,7 @@ class Ledger:
         return {process.pid for _, process in self._strays(history[-1])} if history else set()
 
     def expectations(self, device_ids: Iterable[str], tolerance: float) -> dict[str, tuple[float, float]]:
-        """Each utilization so far, and the busy seconds off it that move the average by `tolerance`."""
+        """By device, its utilization so far and the busy seconds that would move that by `tolerance`."""
         found = {}
         for device_id in device_ids:
             holders = self._holders.get(device_id)
@@ -93,7 +97,7 @@ class Ledger:
         return found
 
     def note_as_expected(self, device_id: str, time: float) -> None:
-        """The device was looked at, and kept to its expectation."""
+        """Record that a poll found the device as `expectations` predicted."""
         self._note_look(time)
         for run, holding in self._holders.get(device_id, ()):
             holding.note_as_expected(time, run.timeline)
@@ -102,7 +106,7 @@ class Ledger:
         self._history.pop(device_id, None)
 
     def add(self, reading: Reading, origins: Mapping[int, Origin]) -> None:
-        """`origins` has what is known of the reading's processes."""
+        """Charge a reading to its device's runs. `origins` has what is known of its processes, by pid."""
         self._note_look(reading.time)
         history = self._history.setdefault(reading.device_id, deque())
         previous, seen = history[-1] if history else None, Observation(reading, origins)
@@ -180,5 +184,5 @@ class Ledger:
 
 
 def _may_hold(run: RunAccount, device_id: str) -> bool:
-    """An id that is not resolved may name any device."""
+    """Whether the run holds the device or its slice, or has an unresolved id, which may name any device."""
     return any(h.device is None or device_id in (h.device.id, h.device.parent_id) for h in run.holdings)

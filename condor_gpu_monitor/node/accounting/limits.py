@@ -18,10 +18,13 @@ def average_slack(seconds: float) -> float:
 
 
 def energy_slack(seconds: float) -> float:
-    """The same for its energy."""
+    """The seconds of a run of this length that can't move its energy past the promised accuracy."""
     return 0.5 + 0.05 * seconds
 
 
 def look_lag(seconds: float) -> float:
-    """How old the last look at a run of this length may be. A young run is polled twice a second."""
+    """The greatest age, in seconds, of the last poll of a run of this length.
+
+    A young run is polled twice a second.
+    """
     return min(STALL_SECONDS, 0.6 + 0.225 * seconds)

@@ -24,7 +24,10 @@ class MemoryLook(NamedTuple):
 def memory_of(
     reading: Reading, before: Reading | None, stake: Stake, known: float | None, idle: float
 ) -> MemoryLook:
-    """`known` is the baseline so far. Up to `idle` MiB of no process pass for the driver's own."""
+    """The run's memory in one reading.
+
+    `known` is the baseline so far. Up to `idle` MiB that belong to no process count as the driver's own.
+    """
     parties, unlisted, steady = stake.parties, reading.unlisted_memory(), reading.is_steady(before)
     baseline = known
     if unlisted is not None:
@@ -52,7 +55,10 @@ def memory_of(
 
 
 class Peak:
-    """Nothing replays a peak, so it is only as good as the longest wait between two looks."""
+    """A holding's peak memory.
+
+    No driver replays it, so it is only as good as the longest gap between two readings.
+    """
 
     def __init__(self) -> None:
         self.mib: float | None = None
@@ -62,7 +68,7 @@ class Peak:
         self.doubt: str | None = None  # why it may be too low, for good
 
     def see(self, mib: float | None, time: float, timeline: Timeline) -> None:
-        """With None, the memory is as it was."""
+        """Record a reading of the memory. None means that it is unchanged."""
         self.doubt, self.longest_gap = self.doubt_at(time, timeline), self.gap_at(time, timeline)
         self.seen_at, self.why_unknown = max(self.seen_at, time), None
         if mib is not None and (self.mib is None or mib > self.mib):
@@ -75,7 +81,10 @@ class Peak:
         self.doubt = self.doubt or reason
 
     def gap_at(self, time: float, timeline: Timeline) -> float:
-        """The longest wait so far. Those that are short enough for the promise don't count."""
+        """The longest gap between readings up to `time`, in seconds of work.
+
+        Those within PEAK_SECONDS don't count.
+        """
         if time - self.seen_at <= PEAK_SECONDS:
             return self.longest_gap
         return max(self.longest_gap, timeline.worked_between(self.seen_at, time))

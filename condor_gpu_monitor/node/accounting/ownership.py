@@ -1,4 +1,4 @@
-"""The first step for a reading: whose use it is, as one run sees it."""
+"""Decides, for one run and one reading, which processes and how much of the busy time are the run's."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _UNTRACED = Origin()
 
 
 def evidence(origin: Origin, claim: RunIdentity) -> str:
-    """What is known of a process and one run. A process is foreign only on evidence."""
+    """Whether a process is the run's: OURS, FOREIGN or UNSURE. It is foreign only on evidence."""
     if origin.run is not None:
         return OURS if origin.run == claim.run else FOREIGN
     if origin.container and claim.container:
@@ -26,7 +26,7 @@ def evidence(origin: Origin, claim: RunIdentity) -> str:
 
 
 def verdict(origin: Origin, claim: RunIdentity, rivals: Iterable[RunIdentity]) -> str:
-    """The same, given the other runs on the device: a process that only one can own is that one's."""
+    """As `evidence`, but a process that none of the device's other runs can own is this run's."""
     ours = evidence(origin, claim)
     if ours != UNSURE:
         return ours
@@ -35,7 +35,7 @@ def verdict(origin: Origin, claim: RunIdentity, rivals: Iterable[RunIdentity]) -
 
 
 class Parties(NamedTuple):
-    """A device's processes as one run sees them."""
+    """A device's processes, sorted by whether they are one run's."""
 
     ours: list[GpuProcess]
     foreign: list[GpuProcess]
@@ -107,7 +107,7 @@ class Observation(NamedTuple):
 
 
 class Stake(NamedTuple):
-    """One run's stake in one reading."""
+    """What of one reading belongs to one run."""
 
     part: Part
     parties: Parties

@@ -1,4 +1,4 @@
-"""A run's timeline, from the courses of its holdings. It agrees with the run's other figures."""
+"""Combines the steps of a run's holdings into its timeline, which agrees with the run's other figures."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NOTHING = 1e-3  # seconds; taking spans back leaves rounding behind
 
 
 def steps_of(run: RunAccount, usage: RunUsage, now: float) -> RunSteps | None:
-    """`usage` is the run's at `now`. What it leaves undefined is missing from every step."""
+    """The run's timeline at `now`. A figure that its `usage` leaves undefined is missing from every step."""
     if usage.average is None and usage.memory is None:
         return None
     start, until = run.claim.start, min(now, run.timeline.end or now)
@@ -45,7 +45,7 @@ def steps_of(run: RunAccount, usage: RunUsage, now: float) -> RunSteps | None:
 
 
 def _catch_up(course: Course, holding: Holding, run: RunAccount, until: float, now: float) -> float:
-    """The time up to which the course goes. Samples that are still in the driver are no gap in it."""
+    """Fill in the samples that are still in the driver if the use is steady, and return the series' end."""
     through = holding.total("utilization").through
     awaited = clip([Span(through, until, 0.0)], run.timeline.working(), through)
     if not (awaited and any(course.measured) and is_awaited(holding, run.timeline.worked_until(now), now)):
@@ -67,7 +67,10 @@ def _highest(rows: list[list[float]]) -> list[float]:
 
 
 def _summed_busy(courses: list[Course], measured: list[float]) -> list[float]:
-    """Where only others were measured, a device counts at its own average, as it does in the run's."""
+    """Each step's busy seconds, summed over the devices.
+
+    Where only others were measured, a device counts at its own average, as it does in the run's average.
+    """
     if len(courses) == 1:
         return courses[0].busy.tolist()
     summed = [0.0] * len(measured)

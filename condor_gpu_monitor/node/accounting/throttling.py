@@ -1,4 +1,4 @@
-"""For how much of a run its device's clock was held down, from the check-ups that fell in the run."""
+"""Sums the time for which a run's device was throttled, from the clock readings during the run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _SHORTEST_STRETCH = 0.5
 
 
 class Throttling(NamedTuple):
-    """Seconds of work. A look stands for those since the last. The fields' order is in `state.json`."""
+    """A holding's seconds of work, by cause of throttling.
+
+    A clock reading stands for the time since the last. `state.json` depends on the fields' order.
+    """
 
     through: float = 0.0
     looks: int = 0

@@ -44,7 +44,7 @@ class Timeline:
 
     @property
     def end(self) -> float | None:
-        """None while it lives, suspended or not."""
+        """When the run's process exited. None while it lives, suspended or not."""
         end = self.stretches[-1][1]
         return None if end == FOREVER else end
 
@@ -53,7 +53,10 @@ class Timeline:
         return bool(self.suspensions) and self.suspensions[-1][1] == FOREVER
 
     def stop(self, time: float) -> float:
-        """This and the next three return the time that took effect, which keeps events in order."""
+        """Record the process's exit, and return the time that took effect, which keeps events in order.
+
+        `resume`, `suspend` and `unsuspend` return the same.
+        """
         start = self.stretches[-1][0]
         time = max(time, start)
         self.stretches[-1] = start, time
@@ -108,7 +111,7 @@ class Timeline:
 
 
 def _forget(stretches: list[Stretch], now: float) -> float:
-    """Drop the old ones, and return their seconds."""
+    """Drop the intervals that no reading can reach any more, and return their seconds."""
     seconds = 0.0
     while stretches[0][1] < now - _MEMORY:
         start, end = stretches.pop(0)

@@ -14,7 +14,7 @@ _REVOCABLE_SECONDS = 20.0
 
 
 def integral(spans: Iterable[Span]) -> tuple[float, float]:
-    """Value times seconds, and seconds."""
+    """The sum of value times seconds over the spans, and the sum of their seconds."""
     amount = seconds = 0.0
     for start, end, value in spans:
         amount += value * (end - start)

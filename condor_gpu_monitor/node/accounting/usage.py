@@ -192,6 +192,6 @@ def _idle_since(run: RunAccount) -> float | None:
 
 
 def _worst_reason(devices: Sequence[DeviceUsage], marks: Sequence[str]) -> str | None:
-    """Why a figure is missing comes before why one is doubtful."""
+    """The run's reason. One for a missing figure comes before one for a doubtful figure."""
     missing = [d.main_reason for d in devices if d.average is None or d.memory is None]
     return next(filter(None, [*missing, *marks, *[device.main_reason for device in devices]]), None)

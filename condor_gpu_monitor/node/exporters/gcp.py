@@ -49,7 +49,7 @@ class Instance(NamedTuple):
 def connect(
     project: str | None, zone: str | None, instance_id: str | None, endpoint: str | None
 ) -> CloudMonitoring:
-    """The metadata server is asked only for what is not given."""
+    """Connect to Cloud Monitoring. The metadata server is asked only for what is not given."""
     if endpoint and "/" in endpoint:
         raise UserError("--endpoint takes a host and port, not a URL")
     instance = Instance(
@@ -132,7 +132,10 @@ class CloudMonitoring:
         return None
 
     def _judge(self, error: GoogleAPICallError, count: int) -> str | None:
-        """The service doesn't say which points it took, but takes none twice: so resend all, or none."""
+        """Decide from an error whether to send the points again.
+
+        The service doesn't say which points it took, but takes none twice: so resend all, or none.
+        """
         summary = _summary(error)
         code = error.grpc_status_code.value[0] if error.grpc_status_code else code_pb2.UNKNOWN
         causes = [(entry.status.code, entry.status.message) for entry in summary.errors] or [(code, "")]

@@ -60,7 +60,7 @@ _NOT_UNDER_MIG = ("utilization", "memory_activity")
 
 
 def values(snapshot: Snapshot, now: float) -> Iterator[Value]:
-    """As dcgm-exporter does, a board's figures are repeated for each slice, and a device's for each job."""
+    """Yield the series as dcgm-exporter does: a board's for each slice, and a device's for each job."""
     for board, slices in _boards(snapshot):
         for device in slices or [board]:
             metrics = {**_own_metrics(device, now), **_board_metrics(board, now)}
@@ -70,7 +70,7 @@ def values(snapshot: Snapshot, now: float) -> Iterator[Value]:
 
 
 def values_once(snapshot: Snapshot, now: float) -> Iterator[Value]:
-    """Nothing is repeated, so that a sum is right."""
+    """Yield the series with no figure repeated, so that sums over them are right."""
     for board, slices in _boards(snapshot):
         metrics = _board_metrics(board, now) if slices else _own_metrics(board, now)
         yield from _series(_labels(snapshot["host"], board, board), metrics, board["xids"])

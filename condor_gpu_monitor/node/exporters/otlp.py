@@ -71,7 +71,7 @@ def connect(endpoint: str | None) -> OtlpReceiver:
 
 
 def _metrics_url(endpoint: str | None) -> str:
-    """The option, or else the SDK's own variables and default."""
+    """The URL for metrics: from `endpoint`, or else from the SDK's own variables and default."""
     protocol = _variable("PROTOCOL") or "http/protobuf"
     if not endpoint and protocol != "http/protobuf":
         raise UserError(f"the OTLP protocol is set to {protocol}, and only http/protobuf is supported")
@@ -96,7 +96,10 @@ def _variable(name: str) -> str | None:
 
 
 class _Answered(Exception):
-    """It ends the SDK's export. Some of its releases would repeat any 5xx, and ignore Retry-After."""
+    """Raised to end the SDK's export at a reply.
+
+    Some of its releases would repeat any 5xx, and ignore Retry-After.
+    """
 
 
 class _Session(requests.Session):

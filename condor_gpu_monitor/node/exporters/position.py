@@ -13,7 +13,10 @@ VERSION = 1
 
 
 def default_path(name: str) -> str:
-    """In the folder that a systemd unit or a Windows task is given, or else among the user's own state."""
+    """The path of an exporter's position file.
+
+    It is in the folder that a systemd unit or a Windows task is given, or else among the user's own state.
+    """
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     given = os.environ.get("STATE_DIRECTORY", "").split(os.pathsep)[0]
     folder = given or os.path.join(home, "condor_gpu_monitor")
@@ -21,7 +24,10 @@ def default_path(name: str) -> str:
 
 
 class Position:
-    """`sent_until` is in Unix milliseconds, and None before the first export."""
+    """How far an exporter has sent.
+
+    `sent_until` is in Unix milliseconds, and None before the first export.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)

@@ -32,7 +32,7 @@ _LAST_ERROR = Family("condor_gpu_monitor_last_internal_error_timestamp_seconds",
 
 
 class SnapshotCollector(Collector):
-    """`problem` says why the last collection had no readings, and is None if it had."""
+    """Turns the snapshot into metrics. `problem` says why the last collection had no readings, if so."""
 
     def __init__(self, state_dir: str, name_sets: Sequence[str]) -> None:
         self._state_dir, self._name_sets = state_dir, name_sets

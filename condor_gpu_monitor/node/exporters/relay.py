@@ -54,11 +54,17 @@ class Destination(Protocol):
     windows_per_send: int
 
     def send(self, windows: Sequence[Window]) -> str | None:
-        """Returns what the service refused for good, if anything. Raises UserError to be called again."""
+        """Send the windows, and return what the service refused for good, if anything.
+
+        Raises UserError where they should be sent again.
+        """
 
 
 class Relay:
-    """`since` is where to begin if nothing was ever sent; by default, at the latest window."""
+    """Sends the store's windows to one destination.
+
+    `since` is where to begin if nothing was ever sent; by default, at the latest window.
+    """
 
     def __init__(
         self,

@@ -31,10 +31,10 @@ def current_metrics(device: DeviceEntry, now: float) -> dict[str, float]:
 
 
 def nvidia_bus_id(pci_address: str | None) -> str | None:
-    """From sysfs's 0000:3b:00.0 to NVML's 00000000:3B:00.0."""
+    """Convert a PCI address from sysfs's 0000:3b:00.0 to NVML's 00000000:3B:00.0."""
     return pci_address and pci_address.upper().rjust(len("00000000:00:00.0"), "0")
 
 
 def valid_text(value: object) -> str:
-    """A name may hold bytes that are not UTF-8, which no destination takes."""
+    """`value` without bytes that are not UTF-8, which a name may hold and no destination takes."""
     return str(value).encode(errors="backslashreplace").decode()

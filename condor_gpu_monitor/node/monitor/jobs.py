@@ -27,7 +27,9 @@ _SHORT_RUN, _SAVE_SHORT_RUNS_EVERY = 300.0, 2.0
 
 
 class Jobs:
-    """`poll(ids)` reads devices thoroughly, and `on_change()` asks for the state to be saved.
+    """Accounts for the startd's jobs.
+
+    `poll(ids)` reads devices thoroughly, and `on_change()` asks for the state to be saved.
 
     `on_finish(starter)` asks for its run to be stored, or to be looked for if none was seen.
     """
@@ -88,7 +90,10 @@ class Jobs:
                 self._save_if_at_risk(starter, holdings)
 
     def _save_if_at_risk(self, starter: Starter, holdings: Sequence[Holding]) -> None:
-        """After a crash, NVML's ring replays the busy time since the last round. Nothing replays the rest."""
+        """Have the state saved if a crash would lose figures.
+
+        NVML's ring replays the busy time since the last round, but nothing replays the rest.
+        """
         now = clock.now()
         has_no_ring = now - starter.process.started < _SHORT_RUN and any(h.source != "nvml" for h in holdings)
         marks = starter.run and starter.run.irreplaceable, has_no_ring and now // _SAVE_SHORT_RUNS_EVERY
@@ -171,7 +176,7 @@ class Jobs:
         self._loop.soon(f"last look {starter.key}", _LAST_LOOK, look)
 
     def close(self) -> None:
-        """Record the runs that still wait for their last look. They are in no saved state."""
+        """Record the runs that still wait for their last reading, since they are in no saved state."""
         for starter in list(self._unrecorded):
             self._record(starter)
 

@@ -50,7 +50,10 @@ _HISTORY_SLACK = 30.0
 
 
 class Monitor:
-    """Under `startd` it accounts for jobs. Without one it only keeps the snapshot and the store."""
+    """The monitor's main object.
+
+    Under a `startd` it accounts for jobs. Without one it only keeps the snapshot and the store.
+    """
 
     def __init__(
         self, log: Log, settings: Settings, config: NodeConfig, startd: ProcessId | None, is_successor: bool
@@ -146,7 +149,10 @@ class Monitor:
             leave_successor(self._startd.process)
 
     def _reconfigure(self) -> None:
-        """A restart is a gap in the readings, so a reconfig that changes nothing of ours causes none."""
+        """Restart if a reconfig has changed our settings.
+
+        Otherwise go on, since a restart is a gap in the readings.
+        """
         startd = self._startd
         if startd is None or self._upgrade.has_begun():
             self._restart()
@@ -226,7 +232,7 @@ class Monitor:
             self._stale.look_up_owners(self._tracer.origins.values())
 
     def round_ended(self) -> None:
-        """Each round: the snapshot, the store, the slots' ads and the saved state."""
+        """Write the snapshot, the store, the slots' ads and the saved state."""
         now, states = clock.now(), self._inventory.states.values()
         if self._sampler.paused and not self._sampler.holds_driver:
             self._phase = next_phase(self._phase, Event.DRIVER_LET_GO)

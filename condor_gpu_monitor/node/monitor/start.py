@@ -58,7 +58,10 @@ def run_standalone(state_dir: str | None) -> int:
 
 
 def _await_config(startd: ProcessId) -> NodeConfig:
-    """While an admin's edit leaves the files unreadable, exiting would have us started each second."""
+    """Read the configuration, and retry while an admin's edit leaves it unreadable.
+
+    If we exited, the startd would start us again each second.
+    """
     # No knob can say where the log is, but a startd and its cron jobs run in $(LOG).
     log = Log(LOG_NAME)
     while True:
@@ -75,7 +78,7 @@ def _await_config(startd: ProcessId) -> NodeConfig:
 
 
 def _hold_signals() -> None:
-    """A reconfig that comes before the loop runs must not kill us."""
+    """Block signals until the loop runs, so that an early reconfig doesn't kill the monitor."""
     signals.hold(*signals.HANG_UP, signals.NEW_FILE)
 
 

@@ -24,7 +24,10 @@ _FIRST_REPORT, _REPORT_EVERY = 2, 10
 
 
 class StockMonitor:
-    """It writes no file and takes no lock, so it never disturbs the live monitor."""
+    """Prints ads as HTCondor's own monitor does.
+
+    It writes no file and takes no lock, so it never disturbs the live monitor.
+    """
 
     def __init__(self, log: Log, settings: Settings, config: NodeConfig, startd: ProcessId | None) -> None:
         self._loop = loop = Loop(log)
@@ -79,7 +82,10 @@ class StockMonitor:
             self._output.send(tag, constraint, lines(attributes))
 
     def _free_tag(self, state: DeviceState) -> str:
-        """The startd keeps its totals by tag, so a device should get the same one after a restart."""
+        """Choose a device's tag.
+
+        The startd keeps its totals by tag, so a device should get the same one after a restart.
+        """
         device = state.device
         tag = f"GPUsSlot{device.number}"
         if device.parent_id is None and device.vendor == "nvidia" and tag not in self._tags.values():

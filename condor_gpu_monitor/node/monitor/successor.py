@@ -1,4 +1,6 @@
-"""A startd that shuts down ends its cron jobs at once, though its jobs may retire for days.
+"""Hands over to a detached monitor when the startd shuts down.
+
+The startd ends its cron jobs at once, though its jobs may retire for days.
 
 So the monitor leaves a successor, which is no cron job, and which ends with the startd.
 """
@@ -46,7 +48,7 @@ def leave_successor(startd: ProcessId) -> None:
 
 
 def inherited_startd() -> ProcessId | None:
-    """In a successor, its startd, once the monitor before it has saved its state and gone."""
+    """In a detached monitor, wait for the previous one to exit, and return their startd. Otherwise None."""
     if _VARIABLE not in os.environ:
         return None
     startd, predecessor = (ProcessId(*fields) for fields in json.loads(os.environ[_VARIABLE]))

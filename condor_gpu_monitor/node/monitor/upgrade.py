@@ -27,11 +27,14 @@ class UpgradeWatch:
         self._command = os.path.realpath(sys.argv[0])
 
     def has_begun(self) -> bool:
-        """Also true when the command is a link that now leads to another version."""
+        """Whether our package has changed, or the command is a link that now leads to another version."""
         return _signature() not in (None, self._loaded) or os.path.realpath(sys.argv[0]) != self._command
 
     def is_complete(self) -> bool:
-        """False for a deleted package: the monitor works on with the code that it has."""
+        """Whether a new package is wholly in place.
+
+        If ours was only deleted, the monitor works on with the code that it has.
+        """
         signature = _signature()
         if signature != self._latest:
             self._latest, self._since = signature, clock.now()

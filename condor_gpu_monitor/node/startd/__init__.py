@@ -1,1 +1,1 @@
-"""All that knows HTCondor."""
+"""Talks to HTCondor on the node: its configuration, tools, cron protocol, logs and files."""

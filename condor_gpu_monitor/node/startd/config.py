@@ -82,7 +82,7 @@ class NodeConfig(NamedTuple):
     has_tools: bool = True  # false under the pilots' bundle, which never runs them
 
     def get(self, name: str) -> str:
-        """Empty for a knob that isn't set."""
+        """The knob's value, which is empty if it isn't set."""
         return self.knobs.get(name.upper(), "")
 
     def words(self, name: str) -> list[str]:
@@ -129,7 +129,7 @@ class NodeConfig(NamedTuple):
 
     @property
     def version(self) -> tuple[int, ...]:
-        """HTCondor's; empty if unknown."""
+        """HTCondor's version, which is empty if unknown."""
         return tuple(map(int, re.findall(r"\d+", self.get("CONDOR_VERSION"))[:3]))
 
     @property
@@ -162,7 +162,7 @@ class NodeConfig(NamedTuple):
         return {value for name, value in self.knobs.items() if "_HOOK_" in name and value.startswith("/")}
 
     def startd_address(self, startd_pid: int | None = None) -> str:
-        """A cron job, which inherits its startd's address, passes that startd's pid."""
+        """The startd's address. A cron job, which inherits that address, passes its startd's pid."""
         parent, _, rest = os.environ.get("CONDOR_INHERIT", "").partition(" ")
         # A second startd writes no address file unless it has its own, and the usual one is the first's.
         if self.local_name and not self.get(f"{self.local_name}.STARTD_ADDRESS_FILE"):

@@ -15,7 +15,10 @@ NO_SLOT = "false"
 
 
 def run_constraint(job: Job, job_start: int | None) -> str:
-    """Matches one run. Slot names are reused, and a job's runs and parallel nodes share its GlobalJobId."""
+    """A constraint that matches one run.
+
+    Slot names are reused, and a job's runs and parallel nodes share its GlobalJobId.
+    """
     exact = plain(job.global_job_id) == job.global_job_id
     name, value = ("GlobalJobId", job.global_job_id) if exact else ("JobId", job.job_id)
     terms = [f"TARGET.{name} =?= {quoted(value)}"]
@@ -25,17 +28,20 @@ def run_constraint(job: Job, job_start: int | None) -> str:
 
 
 def named(slot: str) -> str:
-    """Matches the slot of this name. A machine's only slot may go by the machine's name."""
+    """A constraint that matches the slot of this name. A machine's only slot may go by the machine's name."""
     return f'(substr(TARGET.Name, 0, {len(slot) + 1}) == {quoted(slot + "@")} || !regexp("@", TARGET.Name))'
 
 
 def slot_tag(kind: str, slot: str) -> str:
-    """The same for each monitor process, so that a new one replaces the ads of the last."""
+    """The tag of a slot's cron ad.
+
+    It is the same in each monitor process, so that a new one replaces the ads of the last.
+    """
     return f"{kind}_" + re.sub(r"\W", "_", slot)
 
 
 class CronOutput:
-    """While the pipe is full, only each tag's latest ad waits."""
+    """Writes cron ads to the startd's pipe. While that is full, only each tag's latest ad waits."""
 
     def __init__(self, descriptor: int = 1) -> None:
         self.descriptor = descriptor
@@ -62,7 +68,7 @@ class CronOutput:
         self.send(tag, NO_SLOT, "")
 
     def flush(self) -> None:
-        """Raises OSError once the reader has gone."""
+        """Write as much as the pipe takes. Raises OSError once the reader has gone."""
         while self.blocked:
             if not self._unfinished:
                 self._unfinished = self._waiting.pop(next(iter(self._waiting)))

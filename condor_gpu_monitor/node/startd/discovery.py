@@ -13,7 +13,7 @@ _STRING_MEMBER = re.compile(r'(\w+)="([^"]*)"')
 
 
 def lacks_cuda_order(properties: Mapping[str, Mapping[str, str]]) -> bool:
-    """As with -not-nested, or ids that the admin listed by hand."""
+    """Whether the slots' properties lack CUDA's order, as with -not-nested or ids listed by hand."""
     return any(re.fullmatch(r"CUDA\d+", name) and not known for name, known in properties.items())
 
 

@@ -42,7 +42,10 @@ class Slot(NamedTuple):
 
     @property
     def outlives_first_process(self) -> bool:
-        """A job that checkpoints is started again. An interactive one's shell ends its placeholder."""
+        """Whether the job goes on after its first process.
+
+        One that checkpoints is started again, and an interactive one's shell ends its placeholder.
+        """
         return self.checkpoints or self.interactive
 
     @property
@@ -172,7 +175,7 @@ def _slot(ad: Mapping[str, Any]) -> Slot:
 
 
 def slot_name(starter_arguments: Sequence[str]) -> str | None:
-    """None for the starter of a machine's only slot."""
+    """The slot's name in a starter's arguments. None for the starter of a machine's only slot."""
     pairs = zip(starter_arguments, starter_arguments[1:])
     return next((value for flag, value in pairs if flag in ("-a", "-slot-name")), None)
 
@@ -180,7 +183,7 @@ def slot_name(starter_arguments: Sequence[str]) -> str | None:
 def slot_of_starter(
     slots: Sequence[Slot], pid: int, arguments: Sequence[str], children: Sequence[int]
 ) -> Slot | None:
-    """None for a starter whose job has no GPU."""
+    """The slot that a starter serves. None if its job has no GPU."""
     busy = [slot for slot in slots if slot.job]
     if any(slot.starter_pid for slot in busy):
         return next((slot for slot in busy if slot.starter_pid == pid), None)

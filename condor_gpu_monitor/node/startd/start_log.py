@@ -30,7 +30,10 @@ class StartLog:
         self._written = 0.0  # in Unix seconds
 
     def has_gpus(self, slot: str, started: float) -> bool | None:
-        """For a starter that began at the Unix time `started`. None if the log doesn't say."""
+        """Whether the slot had GPUs when its starter began, at the Unix time `started`.
+
+        None if the log doesn't say.
+        """
         if slot in self._static_without_gpus:
             return False
         self._read_on()
@@ -40,7 +43,10 @@ class StartLog:
         return self._has_gpus.get(slot) if is_current else None
 
     def note_without_gpus(self, static: Iterable[str], dynamic: Iterable[str]) -> None:
-        """Learn from a query. A dynamic slot's name is reused, which only the log can tell us of."""
+        """Record the slots in which a query found no GPU.
+
+        A dynamic slot's name is reused, which only the log can tell us of.
+        """
         self._read_on()
         self._static_without_gpus = frozenset(static)
         for slot in dynamic if self._is_understood else ():

@@ -39,7 +39,7 @@ def read_ended_runs(path: str, since: float) -> list[EndedRun]:
 
 
 def _ads_since(file: BinaryIO, since: float) -> Iterator[dict[str, Any]]:
-    """The ads of the file's end, which is made longer until it begins with an older one."""
+    """Yield the ads at the file's end, from one that is older than `since` on."""
     size, length = file.seek(0, os.SEEK_END), _FIRST_TAIL
     while length < size:
         file.seek(size - length)
@@ -54,7 +54,7 @@ def _ads_since(file: BinaryIO, since: float) -> Iterator[dict[str, Any]]:
 
 
 def _ads(file: BinaryIO) -> Iterator[dict[str, Any]]:
-    """A job may have made a line very long, so no more than a part of each is held."""
+    """Yield the file's ads. A job may have made a line very long, so only a part of each line is held."""
     kept, is_line_start = "", True
     while line := file.readline(_LONGEST_LINE).decode(errors="replace"):
         if is_line_start and line.startswith("*** "):
@@ -66,7 +66,10 @@ def _ads(file: BinaryIO) -> Iterator[dict[str, Any]]:
 
 
 def _ended_run(ad: dict[str, Any], since: float) -> EndedRun | None:
-    """None too for a job that had no GPU, or whose program never started."""
+    """The run in a history ad, if it ended from `since` on.
+
+    None too for a job that had no GPU, or whose program never started.
+    """
     name, ids = ad.get("globaljobid"), ad.get("assignedgpus")
     exited, seconds, start = ad.get("completiondate"), ad.get("remotewallclocktime"), ad.get("jobstartdate")
     if not (isinstance(name, str) and isinstance(ids, str) and ids and ad.get("gpusprovisioned") != 0):

@@ -31,7 +31,7 @@ _COURIER_SECONDS = 2.0
 
 
 def _value(text: str) -> object:
-    """None for an expression."""
+    """The value of a ClassAd literal, or None for an expression."""
     if string := re.fullmatch(_STRING, text):
         return string[1].replace('\\"', '"')
     if text.startswith("["):
@@ -120,7 +120,7 @@ class StarterFiles:
         self._machine: dict[str, Any] = {}
 
     def slots(self, starters: Mapping[ProcessId, Sequence[str]], with_properties: Sequence[str]) -> Slots:
-        """`starters` has each one's arguments."""
+        """The slots that the starters' files describe. `starters` has each one's arguments."""
         found = {key: self._ads.get(key) or self._read_ads(key.pid) for key in starters}
         self._ads = {key: ad for key, ad in found.items() if ad}
         ads = [self._with_log(ad, starters[key]) for key, ad in self._ads.items() if has_gpus(ad)]
@@ -129,7 +129,10 @@ class StarterFiles:
         return slots._replace(unread=[key.pid for key, ad in found.items() if not ad])
 
     def _read_ads(self, starter: int) -> dict[str, Any]:
-        """Empty until they are written. A starter writes the machine's last, in the order of names."""
+        """The attributes in a starter's ad files, which are empty until they are written.
+
+        A starter writes the machine's ad last, in the order of names.
+        """
         machine_text, job_text = self._texts(starter)
         machine = parse_ad(machine_text[: machine_text.rfind("\n") + 1], _OF_MACHINE)
         job = parse_ad(job_text, _OF_SLOT if job_text is machine_text else _OF_JOB)

@@ -29,7 +29,7 @@ class Bounds(NamedTuple):
 
     @property
     def data_bytes(self) -> int:
-        """What is left after the log, its index, and the growth between two prunings."""
+        """The bytes left for data after the log, its index, and the growth between two prunings."""
         return self.total_bytes - 2 * self.log_bytes
 
 
@@ -67,7 +67,10 @@ def enforce(connection: sqlite3.Connection, bounds: Bounds, now: int) -> None:
 
 
 def _clock_is_believed(connection: sqlite3.Connection, bounds: Bounds, now: int) -> bool:
-    """A clock that leaps past all history, as a wrong one may at boot, gets an hour to be put right."""
+    """Whether to prune by the present time.
+
+    A clock that leaps past all history, as a wrong one may at boot, gets an hour to be put right.
+    """
     earlier = now - bounds.age - 2 * HOURS.period, now - min(bounds.age, HOURS.period)
     query = "SELECT 1 FROM minutes WHERE time > ? AND time <= ? LIMIT 1"
     return bool(connection.execute(query, earlier).fetchall())

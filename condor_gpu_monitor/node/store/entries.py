@@ -1,4 +1,4 @@
-"""From the monitor's snapshots and runs to what the store keeps of them."""
+"""Converts the monitor's snapshots and runs to the store's records."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class RunRow(NamedTuple):
 
 
 class Sampler:
-    """Makes a moment of each snapshot."""
+    """Turns each snapshot into a `Moment`, which the store keeps."""
 
     def __init__(self) -> None:
         self._held: set[tuple[str, str]] = set()
@@ -96,7 +96,10 @@ def short_name(device: Mapping[str, Any]) -> str:
 
 
 def finished_run(run: RunEntry, replace: bool = True, starter: str | None = None) -> RunRow:
-    """`starter` names the run's starter process, by which a run is known again after a step of the clock."""
+    """The store's record of a run.
+
+    `starter` names the run's starter process, by which a run is known again after a step of the clock.
+    """
     name, slot = (
         text.encode(errors="backslashreplace").decode() for text in (run["global_job_id"], run["slot"])
     )

@@ -90,7 +90,7 @@ class NodeHistory:
         return {number: json.loads(description) for number, description in found}
 
     def series(self, after: int, until: int, job_text: str = "") -> dict[int, StoredSeries]:
-        """Those with samples in the range, and with `job_text` somewhere in their jobs."""
+        """By id, the series with samples in the range, and with `job_text` somewhere in their jobs."""
         found = self._connection.execute(
             "SELECT id, device, health, jobs, first, last FROM series "
             "WHERE last > ? AND first <= ? AND instr(jobs, ?)",
@@ -149,7 +149,7 @@ class NodeHistory:
         return self._first_after(SAMPLES, after)
 
     def samples(self, metrics: Sequence[str], after: int, until: int) -> Iterator[Row]:
-        """Only what is kept as it was measured."""
+        """Yield the rows that are still kept as they were measured, and none that were merged."""
         return self._read(_Part(SAMPLES, after, until), metrics)
 
     def _parts(self, step: Tier, after: int, until: int) -> Iterator[_Part]:
@@ -162,7 +162,7 @@ class NodeHistory:
         yield from self._cover(level, after, until)
 
     def _cover(self, level: int, after: int, until: int) -> Iterator[_Part]:
-        """Whole periods from this level's tier, and the rest from finer ones."""
+        """Divide the range into whole periods from this level's tier, and the rest from finer ones."""
         tier = TIERS[level]
         if tier is SAMPLES:
             yield _Part(tier, after, until)

@@ -38,7 +38,7 @@ def _order(device: StoredDevice) -> tuple[float, int, str]:
 
 
 def _names_device(text: str, device: StoredDevice) -> bool:
-    """A GPU's name also selects its slices."""
+    """Whether `text` names the device. A GPU's name also selects its slices."""
     names = [short_name(device), device["index"], device["pci_address"], *device["condor_ids"]]
     uuids = [str(uuid).lower() for uuid in (device["id"], device["parent_id"]) if uuid]
     text = text.lower()
@@ -52,7 +52,7 @@ def _names_job(text: str, job: JobEntry) -> bool:
 
 
 class Selection:
-    """Some devices and jobs over a range."""
+    """The stored samples of some devices and jobs over a range of time."""
 
     def __init__(
         self, history: NodeHistory, after: int, until: int, gpus: Sequence[str], jobs: Sequence[str]

@@ -30,7 +30,11 @@ _COPY_INTERVAL = 60.0
 
 
 class Recorder:
-    """No method raises, and adding never blocks. `report_problem` is called on its thread, at each change."""
+    """Queues snapshots and runs for the store.
+
+    No method raises, and adding never blocks. `report_problem` is called on the writer's thread, at each
+    change.
+    """
 
     def __init__(self, settings: Settings, report_problem: Callable[[str | None], None]) -> None:
         self._path = os.path.join(settings.state_dir, FILE_NAME)
@@ -71,7 +75,7 @@ class Recorder:
         self._snapshots_seen += 1
 
     def add_run(self, run: RunEntry, replace: bool = True, starter: str | None = None) -> None:
-        """Without `replace`, a record of the same run that is there already stays."""
+        """Queue a finished run. Without `replace`, a record of the same run that is there already stays."""
         if not self._open:
             return
         try:

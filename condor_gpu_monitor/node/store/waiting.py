@@ -14,7 +14,10 @@ _TYPES = [str, int, int, str, str, bool]
 
 
 class WaitingRuns:
-    """It raises nothing: the store's own fault is the one to report."""
+    """A file of the finished runs that the store can't take now, so that they outlast the monitor.
+
+    It raises nothing: the store's own fault is the one to report.
+    """
 
     def __init__(self, folder: str) -> None:
         self._path = os.path.join(folder, FILE_NAME)

@@ -44,7 +44,10 @@ def _is_same_run(run: RunRow, start: int, end: int, entry: str) -> bool:
 
 
 class Writer:
-    """After any error, close it and make another: what it remembers may have been rolled back."""
+    """Writes to the store.
+
+    After any error, close it and make another: what it remembers may have been rolled back.
+    """
 
     def __init__(self, path: str, bounds: Bounds) -> None:
         self._path, self._bounds = path, bounds
@@ -148,7 +151,10 @@ class Writer:
             self._connection.execute(insertion, rows.merge(parts, _METRICS))
 
     def _limit_log(self) -> None:
-        """Any user can keep a read open, and the log can't be emptied until it ends."""
+        """Keep the write-ahead log within its bound.
+
+        Any user can keep a read open, and the log can't be emptied until that ends.
+        """
         log = f"{os.path.realpath(self._path)}-wal"
         if os.path.exists(log) and os.path.getsize(log) > self._bounds.log_bytes:
             busy = self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]

@@ -1,4 +1,4 @@
-"""What has been told, and the messages that have yet to go, in SQLite.
+"""The notices database: which events have been reported, and the mail queue.
 
 An event is noted in the same transaction that queues its message, so no crash or second run parts them.
 """
@@ -55,12 +55,15 @@ class NoticeBook:
         return row[0] if row else None
 
     def covers(self, topic: Topic, time: float) -> bool:
-        """Whether `topic` has been told up to that time."""
+        """Whether `topic` has been reported up to the Unix time `time`."""
         noted = self.noted(topic)
         return noted is not None and time <= noted
 
     def is_recent(self, topic: Topic, seconds: float) -> bool:
-        """A note from far ahead, made under a wrong clock, is not."""
+        """Whether `topic` was noted in the last `seconds`.
+
+        A note from far ahead, made under a wrong clock, doesn't count.
+        """
         noted = self.noted(topic)
         return noted is not None and abs(self.now - noted) < seconds
 
@@ -76,7 +79,10 @@ class NoticeBook:
         )
 
     def waiting(self) -> list[Message]:
-        """Those tried least come first, so that one which hangs the mailer holds up no other for long."""
+        """The queued messages.
+
+        Those tried least come first, so that one which hangs the mailer holds up no other for long.
+        """
         query = "SELECT recipient, subject, body, written, id FROM outbox ORDER BY tries, rowid"
         return [Message(*row) for row in self._connection.execute(query)]
 
@@ -88,13 +94,13 @@ class NoticeBook:
 
 
 def _key(topic: Topic) -> bytes:
-    """Of one size, however long a batch's name is."""
+    """A digest of the topic, which has one size however long a batch's name is."""
     return hashlib.sha256(json.dumps(topic).encode()).digest()[:16]
 
 
 @contextmanager
 def keeping(path: str, now: float) -> Iterator[NoticeBook]:
-    """The book, which only its owner may read."""
+    """Open the database for writing, or create it so that only its owner may read it."""
     with explained(path):
         try:
             make_folders(os.path.dirname(os.path.abspath(path)))
@@ -109,7 +115,7 @@ def keeping(path: str, now: float) -> Iterator[NoticeBook]:
 
 @contextmanager
 def rehearsing(path: str, now: float) -> Iterator[NoticeBook]:
-    """A copy of the book in memory, whose changes are thrown away."""
+    """Open a copy of the database in memory, whose changes are thrown away."""
     with explained(path), closing(sqlite3.connect(":memory:", isolation_level=None)) as copy:
         if os.path.exists(path) and os.path.getsize(path):
             with closing(open_read_only(path, MIGRATIONS, timeout=LOCK_TIMEOUT)) as connection:

@@ -27,7 +27,7 @@ MOST_CLUSTERS = 5
 
 
 def last_week(now: float) -> Period:
-    """From Monday to Monday, in local time."""
+    """The last whole week, from Monday to Monday in local time."""
     return Period(parse_time("last week", now), parse_time("this week", now))
 
 
@@ -62,7 +62,7 @@ class Week:
                     problems.append(f"the digest has no costs: {error}")
 
     def owners(self) -> list[dict[str, Any]]:
-        """Those with the most idle hours come first."""
+        """Each owner's figures for the digest, with the most idle hours first."""
         return sorted(map(self._of_owner, self._clusters), key=lambda it: (-it["idle"], it["name"]))
 
     def total(self) -> dict[str, Any]:
@@ -94,7 +94,7 @@ def _hours(parts: Iterable[Sequence[float]]) -> dict[str, Any]:
 def digest_news(
     week: Week, kinds: Sequence[str], schedd: str, operators: Sequence[str], book: NoticeBook
 ) -> Iterator[Notice]:
-    """A week in which no job held a GPU has no digest."""
+    """Yield the digests that are due. A week in which no job held a GPU has none."""
     owners = week.owners()
     facts = {"schedd": schedd, "since": week.period.since, "until": week.period.until, "gaps": week.gaps}
     for kind in kinds:

@@ -27,7 +27,7 @@ _TOGETHER = 60
 
 
 class MarkedJob(NamedTuple):
-    """Times are Unix times by the execute node's clock."""
+    """A job that the idle policy has marked. Times are Unix times by the execute node's clock."""
 
     ad: Ad  # from the queue
     machine: str
@@ -88,7 +88,7 @@ def _asks_for_gpus(ad: Ad) -> bool:
 
 
 def _marked_job(ad: Ad, slot: LiveSlot) -> MarkedJob | None:
-    """None if it is marked only for leaving GPUs idle that it did not ask for."""
+    """The job in a marked slot. None if it is marked only for leaving GPUs idle that it did not ask for."""
     detail, gpus = slot.detail, [live.gpu for live in slot.gpus]
     mark = text(slot.ad.get("gpusidlerule")) or IDLE.name
     plain = INTERACTIVE.name if mark == INTERACTIVE.name else IDLE.name
@@ -114,7 +114,7 @@ def _marked_job(ad: Ad, slot: LiveSlot) -> MarkedJob | None:
 
 
 def _with_node(job: MarkedJob, node: MarkedJob) -> MarkedJob:
-    """A parallel job has a slot for each node."""
+    """Merge another node into a parallel job, which has a slot for each."""
     return job._replace(
         gpus=[*job.gpus, *node.gpus],
         gpus_held=job.gpus_held + node.gpus_held,
@@ -148,13 +148,16 @@ def _is_news(job: MarkedJob, book: NoticeBook) -> bool:
 
 
 def _note(book: NoticeBook, topic: Topic, held: bool, time: float) -> None:
-    """Record a notice. One of a hold tells of the mark too, but one of a mark is no warning of a hold."""
+    """Record a notice. One about a hold covers the mark too, but one about a mark is no warning of a hold."""
     for kind in {False, held}:
         book.note((*topic, kind), time)
 
 
 def _by_recipient(jobs: Sequence[MarkedJob]) -> dict[tuple[str, str | None], list[MarkedJob]]:
-    """A sweep whose jobs name several addresses is told to its owner, so that it stays one message."""
+    """Group jobs by owner and address.
+
+    A sweep whose jobs name several addresses goes to its owner, so that it stays one message.
+    """
     named = defaultdict(set)
     for job in jobs:
         named[job.sweep].add(address_of(job.ad.get("notifyuser"), job.ad.get("uiddomain")))

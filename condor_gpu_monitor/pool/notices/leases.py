@@ -1,4 +1,4 @@
-"""Word to the holders of leases that are about to end, or lie unused."""
+"""Notices to the holders of leases that are about to end, or lie unused."""
 
 from __future__ import annotations
 
@@ -100,7 +100,10 @@ def lease_news(
 
 
 def _topic(event: str, lease: Lease) -> Topic:
-    """A new lease database counts its ids from 1 again."""
+    """The key of an event of one lease.
+
+    The id alone won't do, since a new lease database counts from 1 again.
+    """
     return event, lease.id, lease.owner, lease.machine, lease.start
 
 

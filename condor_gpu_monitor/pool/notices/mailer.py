@@ -34,7 +34,10 @@ class Mailer(NamedTuple):
     timeout: float  # seconds for each message
 
     def send(self, message: Message) -> None:
-        """Raises `Refused`, or `UserError` where the next message would fare no better."""
+        """Hand a message to the mail program.
+
+        Raises `Refused`, or `UserError` where the next message would fare no better.
+        """
         if self.is_sendmail:
             self._run(["-t", "-i"], self._with_headers(message))
         else:
@@ -85,7 +88,7 @@ class Mailer(NamedTuple):
 
 
 def find_mailer(timeout: float) -> Mailer:
-    """`SENDMAIL`, else `MAIL`."""
+    """Find the mail program that the knob `SENDMAIL` names, or else `MAIL`."""
     # `knob` would take the first quote off "A Name" <address>.
     sender = str(htcondor2.param.get("MAIL_FROM") or "").strip() or None
     sendmail = _full_path(knob("SENDMAIL"))
@@ -96,7 +99,10 @@ def find_mailer(timeout: float) -> Mailer:
 
 
 def _full_path(program: str | None) -> str | None:
-    """A bare name counts only if it leads to a system folder, since root may run it."""
+    """The program's full path, or None.
+
+    A bare name counts only if it leads to a system folder, since root may run it.
+    """
     if not program or os.path.isabs(program):
         return program
     found = shutil.which(program, path=f"{os.environ.get('PATH', '')}:{_SYSTEM_PATH}")

@@ -22,7 +22,10 @@ def own_schedd(timeout: float) -> Ad:
 
 
 def find_marked(pool: Pool, ask_startds: bool, notes: list[str]) -> list[MarkedJob]:
-    """The collector's copy of a slot may be minutes old, so the startds that run our jobs are asked."""
+    """Find this access point's jobs that are marked idle.
+
+    The collector's copy of a slot may be minutes old, so the startds that run our jobs are asked.
+    """
     schedd, running = own_schedd(pool.timeout), []
     question = partial(queue_ads, schedd, f"JobStatus == 2 && {HELD_A_GPU}", JOB_ATTRIBUTES)
     for name, answer in ask_each({schedd["name"]: question}, pool.timeout):

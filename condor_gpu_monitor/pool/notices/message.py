@@ -1,4 +1,4 @@
-"""What is to be said, and the message that says it."""
+"""A notice, and the mail message that is made from it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ class Notice(NamedTuple):
 
 
 class Message(NamedTuple):
-    """The subject is one line, and neither it nor a line of the body has a control character."""
+    """One mail message.
+
+    The subject is one line, and neither it nor a line of the body has a control character.
+    """
 
     to: str
     subject: str

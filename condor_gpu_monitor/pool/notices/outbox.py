@@ -27,7 +27,10 @@ def queue(news: News, book: NoticeBook, wording: Wording, problems: list[str]) -
 
 
 def deliver(book: NoticeBook, lock_path: str, timeout: float, problems: list[str]) -> list[Message]:
-    """The messages that went. While another run is sending, it all stays for that run or the next."""
+    """Send the queued messages, and return those that went.
+
+    While another process is sending, they all stay for that one or the next.
+    """
     lock = try_lock(lock_path)
     if lock is None:
         return []

@@ -29,7 +29,10 @@ def built_in(name: str) -> str:
 
 
 class Wording:
-    """A file in `folder` replaces our template of that name. Where it fails, ours stands in."""
+    """Renders notices from templates.
+
+    A file in `folder` replaces our template of that name, and where it fails, ours is used.
+    """
 
     def __init__(self, folder: str | None, problems: list[str]) -> None:
         if folder and not os.path.isdir(folder):
@@ -46,7 +49,10 @@ class Wording:
         }
 
     def message(self, notice: Notice, to: str, now: float) -> Message | None:
-        """None if the template prints nothing, which is how a site leaves someone out."""
+        """Render a notice.
+
+        Returns None if the template prints nothing, which is how a site leaves someone out.
+        """
         facts = {**self._site, "owner": _tamed(notice.whose), "now": now, **_tamed(notice.facts)}
         subject, body = self._by_the_site(notice.template, facts) or _fill(self._ours, notice.template, facts)
         return Message(to, subject, body, now, make_msgid(domain=self._host)) if subject else None

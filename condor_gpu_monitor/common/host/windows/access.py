@@ -44,7 +44,7 @@ class Access(NamedTuple):
     rights: list[tuple[str, int]]  # what each account is allowed
 
     def strangers(self, *welcome: str) -> list[str]:
-        """Who may change it, other than administrators, this user and those who are `welcome`."""
+        """The accounts that may change the folder, other than administrators, this user and `welcome`."""
         writers = {self.owner, *(account for account, rights in self.rights if rights & _WRITING)}
         return sorted(writers - {_SYSTEM, _ADMINISTRATORS, _INSTALLER, *_THE_OWNER, _this_user(), *welcome})
 
@@ -59,7 +59,10 @@ def is_administrator() -> bool:
 
 
 def is_link(path: str) -> bool:
-    """Or a junction, which any user may make, and which `os.path.islink` misses."""
+    """Whether `path` is a link or a junction.
+
+    Any user may make a junction, and `os.path.islink` misses it.
+    """
     return bool(os.lstat(path).st_file_attributes & stat.FILE_ATTRIBUTE_REPARSE_POINT)
 
 
@@ -81,7 +84,7 @@ def access_to(path: str) -> Access:
 
 
 def restrict(folder: str, rights: dict[str, str]) -> None:
-    """Leave it and what it holds to administrators, but for these `rights`, by account."""
+    """Restrict the folder and its contents to administrators, and to the accounts in `rights`."""
     allowed = {_SYSTEM: "FA", _ADMINISTRATORS: "FA", **rights}
     text = "D:P" + "".join(f"(A;OICI;{what};;;{account})" for account, what in allowed.items())
     whole, entries, unused = c_void_p(), c_void_p(), wintypes.BOOL()
@@ -94,7 +97,7 @@ def restrict(folder: str, rights: dict[str, str]) -> None:
 
 
 def account_name(sid: str) -> str:
-    """The SID itself, for an account without a name."""
+    """The account's name, or the SID itself for an account without one."""
     account, name, domain = c_void_p(), ctypes.create_unicode_buffer(256), ctypes.create_unicode_buffer(256)
     _need(_advapi32.ConvertStringSidToSidW(sid, byref(account)))
     name_size, domain_size, kind = (byref(wintypes.DWORD(256)) for _ in range(3))

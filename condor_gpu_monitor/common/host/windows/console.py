@@ -1,4 +1,4 @@
-"""The terminal."""
+"""Sets up the Windows console."""
 
 import ctypes
 import msvcrt

@@ -17,7 +17,10 @@ _kernel32.QueryPerformanceFrequency(ctypes.byref(_frequency))
 
 
 def now() -> float:
-    """Not `time.monotonic`, which moves in steps of 16 ms, nor 3.9's `perf_counter`, which is a process's."""
+    """Seconds on a precise clock that all processes share.
+
+    `time.monotonic` moves in steps of 16 ms, and 3.9's `perf_counter` differs between processes.
+    """
     count = ctypes.c_int64()
     _kernel32.QueryPerformanceCounter(ctypes.byref(count))
     return count.value / _frequency.value
@@ -36,7 +39,7 @@ def boot_id() -> str:
 
 
 def start_of(pid: int) -> float | None:
-    """In seconds after the boot. None for a process that is gone."""
+    """When the process started, in seconds after the boot. None for one that is gone."""
     import psutil  # only here, since the worker has no use for it
 
     try:

@@ -10,7 +10,10 @@ _CHUNK = 65536
 
 
 class _Pump:
-    """It owns its descriptor, since closing one that a thread is reading waits for that read."""
+    """A thread that reads one pipe.
+
+    It owns its descriptor, since closing one that a thread is reading waits for that read.
+    """
 
     def __init__(self, descriptor: int, changed: threading.Condition) -> None:
         self.is_ready = False
@@ -73,7 +76,7 @@ class Poll:
 
 
 def read(descriptor: int, size: int) -> bytes:
-    """A pipe that was ever watched doesn't block, but raises BlockingIOError."""
+    """Read up to `size` bytes. A pipe that was ever watched doesn't block, but raises BlockingIOError."""
     pump = _pumps.get(descriptor)
     return pump.read(size) if pump else os.read(descriptor, size)
 

@@ -64,7 +64,7 @@ def definition(command: Sequence[str]) -> str:
 
 
 def create(name: str, command: Sequence[str], folder: str) -> None:
-    """In place of any task of that name. Only administrators may be able to write `folder`."""
+    """Create a task, in place of any of that name. Only administrators may be able to write `folder`."""
     path = os.path.join(folder, f"{name}.xml")
     with open(path, "w", encoding="utf-16") as file:
         file.write(definition(command))
@@ -79,7 +79,7 @@ def start(name: str) -> None:
 
 
 def end(name: str) -> None:
-    """At once, without a word to its program. A task that isn't running or isn't there is left alone."""
+    """Kill a task's program at once. A task that isn't running or doesn't exist is left alone."""
     _schtasks("/End", name, must_succeed=False)
 
 

@@ -38,7 +38,10 @@ def check_installation() -> None:
 
 
 def make_folders() -> None:
-    """Any user may make folders in ProgramData, and files in those, so what is there may be a trap."""
+    """Create and check our folders.
+
+    Any user may make folders in ProgramData, and files in those, so what is there already can't be trusted.
+    """
     for folder, rights in _RIGHTS.items():
         os.makedirs(folder, exist_ok=True)
         _check_own(folder)

@@ -16,7 +16,10 @@ _TRIES, _WAIT = 50, 0.02
 
 
 def when_free(use: Callable[[], _Result]) -> _Result:
-    """A file can't be replaced while a reader has it open, nor be opened while it is being replaced."""
+    """Call `use`, and retry while its file is busy.
+
+    A file can't be replaced while a reader has it open, nor be opened while it is being replaced.
+    """
     for _ in range(_TRIES):
         try:
             return use()

@@ -45,7 +45,10 @@ class Task(NamedTuple):
         return locks.is_locked(self.lock)
 
     def register(self, launcher: Sequence[str], arguments: Sequence[str]) -> None:
-        """And start it afresh. `launcher`, with the task's name after it, runs us with `arguments`."""
+        """Register the task and start it afresh.
+
+        `launcher`, with the task's name after it, runs us with `arguments`.
+        """
         # First, so that a refusal leaves a running task as it is.
         scheduler.create(self.name, [*launcher, self.name], places.ROOT)
         try:
@@ -64,7 +67,10 @@ class Task(NamedTuple):
             raise
 
     def _stop(self) -> None:
-        """Task Scheduler can only kill it, which would lose the readings that it has yet to store."""
+        """Ask the task to stop.
+
+        Task Scheduler can only kill it, which would lose the readings that it has yet to store.
+        """
         with contextlib.suppress(FileNotFoundError):
             when_free(lambda: os.unlink(self.file))
         deadline = time.monotonic() + _STOP_SECONDS
@@ -81,7 +87,7 @@ def exporter(destination: str) -> Task:
 
 
 def registered() -> list[Task]:
-    """The monitor's comes first."""
+    """Our registered tasks, with the monitor's first."""
     files = os.listdir(places.ROOT) if os.path.isdir(places.ROOT) else []
     ours = (name for name in files if name.startswith(_PREFIX) and name.endswith(_SUFFIX))
     return sorted(Task(name.removesuffix(_SUFFIX)) for name in ours)

@@ -15,7 +15,10 @@ _WAIT_SECONDS = 10.0
 
 
 def request_pause(folder: str, paused: bool) -> bool:
-    """Waits until the monitor has done it. False if none is running; the next one obeys."""
+    """Pause or resume the monitor, and wait until it has done so.
+
+    Returns False if none is running; the next one obeys.
+    """
     try:
         owner = os.stat(folder).st_uid
     except FileNotFoundError:

@@ -36,7 +36,7 @@ def is_claimed(folder: str) -> bool:
 
 
 def note_poll(lock: int, time: float) -> None:
-    """Keep the time of the last poll as the lock's own, which is far cheaper than saving the state."""
+    """Save the time of the last poll as the lock file's time, which is far cheaper than saving the state."""
     with contextlib.suppress(OSError):
         locks.stamp(lock, time)
 
@@ -46,7 +46,7 @@ def last_poll(lock: int) -> float:
 
 
 def is_paused(folder: str) -> bool:
-    """A pause outlasts a restart of the monitor, but not of the machine."""
+    """Whether a pause is in force. It outlasts a restart of the monitor, but not of the machine."""
     path = os.path.join(folder, _PAUSED)
     if not os.access(path, os.F_OK):
         return False

@@ -1,4 +1,4 @@
-"""All that the monitor keeps in its folder: the snapshot, the saved state and the store."""
+"""Writes the files in the monitor's folder: the snapshot, the saved state and the store."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _MOST_UNSAVED = 60.0
 
 
 def runs_left_behind(saved: state.Saved, last_poll: float) -> Iterator[tuple[str, snapshot.RunEntry]]:
-    """The runs of a startd that has gone, by starter. Those that were running then ended later."""
+    """Yield the saved runs of a startd that has gone, by starter.
+
+    Those that were running are marked as stopping early.
+    """
     offset = saved.wall_offset
     if offset is None and saved.lifetime.startswith(f"{system.boot_id()} "):
         offset = clock.wall_offset()
@@ -40,7 +43,11 @@ def runs_left_behind(saved: state.Saved, last_poll: float) -> Iterator[tuple[str
 
 
 class Keeper:
-    """Without a folder, unless one is `required`, it keeps nothing and tries again at each snapshot."""
+    """Owns the monitor's folder, and writes to it on a worker thread.
+
+    If it can't take the folder, and that is not `required`, it saves nothing and tries again at each
+    snapshot.
+    """
 
     def __init__(self, loop: Loop, log: Log, settings: Settings, required: bool) -> None:
         self._loop, self._log, self._settings = loop, log, settings

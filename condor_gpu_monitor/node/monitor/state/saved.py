@@ -19,7 +19,10 @@ _VERSION = 2
 
 
 class Saved(NamedTuple):
-    """Its times are on the monitor's clock, and its runs go on only while its startd lives."""
+    """The saved state.
+
+    Its times are on the monitor's clock, and its runs go on only while its startd lives.
+    """
 
     lifetime: str  # names the boot and the startd
     time: float
@@ -40,7 +43,7 @@ def encode(
     origins: Mapping[int, Origin],
     job_ids: Mapping[str, str],
 ) -> bytes:
-    """The file's content. Starters without a run are left out."""
+    """The content of `state.json`. Starters without a run are left out."""
     leavers = {origin.run for origin in origins.values()}
     state = {
         "version": _VERSION,
@@ -58,7 +61,7 @@ def encode(
 
 
 def decode(content: bytes) -> Saved:
-    """Raises ValueError for a damaged state, or one of a later release."""
+    """Read the content of `state.json`. Raises ValueError if it is damaged, or of a later release."""
     head, _, body = content.partition(b'", "state": ')
     if head != b'{"crc32": "%08x' % zlib.crc32(body[:-1]):
         raise ValueError("its checksum is wrong")

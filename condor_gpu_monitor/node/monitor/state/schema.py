@@ -51,12 +51,12 @@ def _dict_of(form: Form) -> Form:
 
 
 def _row(kind: Callable[..., Any]) -> Form:
-    """A short tuple whose order is fixed for good."""
+    """The form of a short tuple whose order never changes."""
     return Form(_same, lambda row: kind(*row))
 
 
 def _record(build: Callable[[dict[str, Any]], Any], plain: str, **forms: Form) -> Form:
-    """An object with the fields `plain`, which JSON holds as they are, and `forms`."""
+    """The form of an object with the fields `plain`, which JSON holds as they are, and `forms`."""
     names = [*plain.split(), *forms]
 
     get_all = attrgetter(*names)
@@ -79,14 +79,14 @@ def _record(build: Callable[[dict[str, Any]], Any], plain: str, **forms: Form) -
 
 
 def _named_tuple(kind: Any, **forms: Form) -> Form:
-    """All its fields, by name. A new one needs a default."""
+    """The form of a named tuple, with all its fields by name. A new field needs a default."""
     plain = " ".join(name for name in kind._fields if name not in forms)
     form = _record(lambda fields: kind(**fields), plain, **forms)
     return form._replace(dump=lru_cache(maxsize=512)(form.dump))
 
 
 def _object(make: Callable[[dict[str, Any]], Any], plain: str, **forms: Form) -> Form:
-    """`make` gives a new one, on which the saved fields are then set."""
+    """The form of an object that `make` creates, and on which the saved fields are then set."""
 
     def build(fields: dict[str, Any]) -> Any:
         made = make(fields)

@@ -1,4 +1,4 @@
-"""Notes jobs' new processes between polls, for the sharers whose GPU processes don't live to see one."""
+"""Scans for jobs' new processes between polls, so that short-lived ones on a shared GPU can be traced."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Census:
         self._counted = 0
 
     def follow(self, holders: Sequence[RunAccount]) -> None:
-        """Call it after each reading, with the runs that hold the device."""
+        """Go on scanning if `holders`, the runs that share a device, need it. Call it after each reading."""
         if len(holders) < 2:
             return
         now = clock.now()

@@ -21,7 +21,10 @@ def attached_container(arguments: Sequence[str]) -> str | None:
 
 
 def is_errand(arguments: Sequence[str], starter: int) -> bool:
-    """Whether it is another client, such as `create`. A wrapper may have changed the program's name."""
+    """Whether a process is another Docker client, such as `create`.
+
+    A wrapper may have changed the program's name.
+    """
     if attached_container(arguments):
         return False
     if any("HTCJob" in word and word.endswith(f"_PID{starter}") for word in arguments):
@@ -30,6 +33,6 @@ def is_errand(arguments: Sequence[str], starter: int) -> bool:
 
 
 def inspect(docker: Sequence[str], name: str) -> Container:
-    """Raises ToolError or ValueError."""
+    """Ask Docker about a container. Raises ToolError or ValueError."""
     container, pid = run_tool([*docker, "inspect", "--format", "{{.Id}} {{.State.Pid}}", name]).split()
     return Container(container, int(pid))

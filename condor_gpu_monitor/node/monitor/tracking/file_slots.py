@@ -20,7 +20,10 @@ _UPDATE_AGAIN_AFTER = 10.0
 
 
 class FileSlots:
-    """`request_update(slot)` has the startd update the collector, and so rewrite the slot's `.update.ad`."""
+    """Finds slots from starters' files.
+
+    `request_update(slot)` has the startd update the collector, and so rewrite the slot's `.update.ad`.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,10 @@ class FileSlots:
 
     @property
     def _awaits_startd(self) -> bool:
-        """With nested scratch, another user's job has only one file that we can read: the startd's."""
+        """Whether a slot can be known only once the startd has written its `.update.ad`.
+
+        With nested scratch, that is the only file of another user's job that we can read.
+        """
         return self._config.has_tools and self._config.nested_scratch
 
     def _ads_due(self, starter: ProcessId) -> float | None:

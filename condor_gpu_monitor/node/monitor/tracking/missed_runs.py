@@ -30,7 +30,10 @@ def _ended_runs(path: str, since: float) -> list[EndedRun]:
 
 
 class MissedRuns:
-    """`record(entry)` must keep a record of the same run that the store has already."""
+    """Records runs from the startd's history.
+
+    `record(entry)` must keep a record of the same run that the store has already.
+    """
 
     def __init__(
         self, loop: Loop, startd: Startd, inventory: Inventory, record: Callable[[RunEntry], None]

@@ -77,7 +77,10 @@ class RunTracker:
         self._watch_execute_dirs()
 
     def _watch_execute_dirs(self) -> None:
-        """A starter's first act is to make its folder. Without this, each poll still finds it."""
+        """Watch for new scratch folders, which a starter makes first.
+
+        Without this, each poll still finds the starter.
+        """
         self._loop.on_signal(signals.NEW_FILE, self._take_signal)
         for folder in self._startd.config.execute_dirs:
             try:
@@ -90,7 +93,7 @@ class RunTracker:
         self.scan()
 
     def scan_unless_signalled(self, now: float) -> None:
-        """For each poll."""
+        """Scan for new starters unless a signal announces them. Call it at each poll."""
         is_quiet = now - self._signalled_at > _SIGNAL_LASTS > now - self._scanned_at
         if not (self._watches_all and self._signals_work and is_quiet):
             self.scan()
@@ -182,7 +185,10 @@ class RunTracker:
         return logged_exits(self._startd.config, starter.process.pid, proc.arguments(starter.process.pid))
 
     def _look_for_checkpoint(self, starter: Starter) -> None:
-        """A checkpoint looks like the job's end, but for the exit code in the starter's log."""
+        """Find out whether the job's process exited to checkpoint.
+
+        Only the exit code in the starter's log tells that from the job's end.
+        """
         code = starter.slot and starter.slot.checkpoint_exit_code
         if not (code and starter.run and starter.exited_pid) or clock.now() > starter.read_exit_until:
             return

@@ -43,7 +43,7 @@ class StaleContexts:
             self.job_ids.pop(next((old for old in self.job_ids if old not in leavers), ""), None)
 
     def adopt_leftovers(self, run: str, states: Iterable[DeviceState]) -> None:
-        """The untraced processes that were charged to an ending run are the ones that it leaves."""
+        """Remember the untraced processes that were charged to an ending run as the ones that it leaves."""
         for state in states:
             claims = [holder.claim for holder in self._ledger.holders(state.device.id)]
             for process in state.processes:
@@ -52,7 +52,10 @@ class StaleContexts:
                     self._tracer.origins[process.pid] = origin._replace(run=run)
 
     def of(self, state: DeviceState, live_runs: Collection[str], offline: bool, now: float) -> Outsiders:
-        """`live_runs` are those that have or may have a GPU."""
+        """The device's processes that belong to none of its jobs.
+
+        `live_runs` are the runs that have or may have a GPU.
+        """
         holders = [run.claim for run in self._ledger.holders(state.device.id) if run.claim.run in live_runs]
         strays = self._ledger.stray_pids(state.device.id)
         stale, misplaced = [], []

@@ -46,7 +46,7 @@ def local_name(startd: ProcessId) -> str:
 
 
 def opencl_properties(seconds: float = 30.0) -> dict[str, dict[str, str]]:
-    """In a process of its own, since it loads every vendor's OpenCL library."""
+    """Ask OpenCL for its devices' properties, in a child process, since that loads every vendor's library."""
     found: dict[str, dict[str, str]] = json.loads(
         run_tool(module_command("condor_gpu_monitor.node.devices.opencl"), seconds)
     )
@@ -54,7 +54,10 @@ def opencl_properties(seconds: float = 30.0) -> dict[str, dict[str, str]]:
 
 
 class Startd:
-    """`on_answer(asked_at)` runs after each answer. `request_update(slot)` is as in `FileSlots`."""
+    """Queries the startd about its slots.
+
+    `on_answer(asked_at)` runs after each answer. `request_update(slot)` is as in `FileSlots`.
+    """
 
     def __init__(
         self, loop: Loop, log: Log, process: ProcessId, config: NodeConfig, inventory: Inventory
@@ -80,7 +83,7 @@ class Startd:
         return self._ids
 
     def ask(self, since: float | None = None) -> None:
-        """An answer will follow to a query that began after `since`, or else after now."""
+        """Make sure of an answer to a query that began after `since`, or else after now."""
         if self._asked_at is not None:
             self._asked_again |= since is None or since > self._asked_at
             return
@@ -94,12 +97,12 @@ class Startd:
         self.lane.submit("startd", lambda: self._query(undescribed), lambda s: self._take(s, asked_at))
 
     def reconfigured(self) -> None:
-        """Its slots may have changed, and so may those whom it answers."""
+        """Note a reconfig of the startd, which may have changed its slots and whom it answers."""
         self._refused_at = None
         self.ask()
 
     def _query(self, with_properties: Sequence[str]) -> Slots:
-        """It runs on the lane's thread."""
+        """Fetch the slots. It blocks, so it runs on the worker thread."""
         now = clock.now()
         if self.config.has_tools and (self._refused_at is None or now - self._refused_at > _RETRY_REFUSAL):
             try:

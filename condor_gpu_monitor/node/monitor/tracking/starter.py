@@ -40,7 +40,10 @@ class Starter:
 
     @property
     def may_start_another(self) -> bool:
-        """Without JobPid, our STARTD_JOB_ATTRS are not in force, and a checkpointing job can't be told."""
+        """Whether the starter may start another process of the job.
+
+        Without JobPid, our STARTD_JOB_ATTRS are not in force, and a checkpointing job can't be told.
+        """
         return not (self.slot and self.slot.job_pid) or self.guessed or self.slot.outlives_first_process
 
     def may_be_running(self) -> bool:

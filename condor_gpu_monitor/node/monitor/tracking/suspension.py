@@ -31,7 +31,10 @@ class _Watch:
 
 
 class Suspensions:
-    """`ask()` queries the startd, and `on_change(starter)` follows each suspension and its end."""
+    """Tracks runs' suspensions.
+
+    `ask()` queries the startd, and `on_change(starter)` follows each suspension and its end.
+    """
 
     def __init__(
         self, loop: Loop, ledger: Ledger, ask: Callable[[], None], on_change: Callable[[Starter], None]
@@ -40,7 +43,7 @@ class Suspensions:
         self._watches: dict[str, _Watch] = {}
 
     def watch(self, starter: Starter, pid: int, last_seen: float) -> None:
-        """`pid` is the job's first process. Its state was last known at `last_seen`."""
+        """Start to watch the job's first process, `pid`. Its state was last known at `last_seen`."""
         self._watches[starter.key] = _Watch(pid, last_seen)
         if starter.state is RunState.SUSPENDED:
             self.look(starter)
@@ -49,7 +52,10 @@ class Suspensions:
         self._watches.pop(starter.key, None)
 
     def follow_readings(self, starter: Starter) -> None:
-        """A suspension stops a GPU's work, so the readings show it first, unless a kernel runs on."""
+        """Check for a suspension if the readings suggest one.
+
+        It stops a GPU's work, so they show it first, unless a kernel runs on.
+        """
         watch, holdings = self._watches.get(starter.key), starter.run.holdings if starter.run else ()
         is_busy = any(holding.is_busy_now and not holding.had_company for holding in holdings)
         is_due = watch and clock.now() - watch.ran_at > _LOOK_WHILE_BUSY
@@ -87,7 +93,10 @@ class Suspensions:
         watch.ran_at, watch.asked_at, watch.answered = now, None, False
 
     def take_answer(self, starter: Starter, suspended_since: int | None) -> None:
-        """`suspended_since` is the startd's word, in Unix seconds."""
+        """Take in the startd's answer on whether the job is suspended.
+
+        `suspended_since` is in Unix seconds.
+        """
         watch, now = self._watches.get(starter.key), clock.now()
         if not (watch and starter.run and starter.state is RunState.RUNNING):
             return

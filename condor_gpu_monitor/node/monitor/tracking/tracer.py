@@ -107,7 +107,10 @@ class Tracer:
         return Origin(run, line[0].id.started, proc.real_uid(pid), proc.container_id(places), line[0].name)
 
     def _is_outer_job(self, line: list[proc.Stat]) -> bool:
-        """Our own jobs' orphans may be adopted by the supervisor of the pilot itself."""
+        """Whether a process's ancestry shows it to be of a job outside our pilot.
+
+        Our own jobs' orphans may be adopted by the supervisor of the pilot itself.
+        """
         ours = {process.id for process in proc.lineage(proc.stat(self._startd_pid or 0))}
         return any(process.name in _SUPERVISORS and process.id not in ours for process in line)
 
