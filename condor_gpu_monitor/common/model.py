@@ -196,7 +196,7 @@ class ProcessId(NamedTuple):
     started: float
 
 
-class Job(NamedTuple):
+class SlotJob(NamedTuple):
     global_job_id: str
     job_id: str
     owner: str
@@ -227,7 +227,7 @@ class RunIdentity(NamedTuple):
     container: str | None = None
 
 
-class Throttled(NamedTuple):
+class ThrottledFractions(NamedTuple):
     """The fractions of a run in which its device was throttled, by cause."""
 
     looks: int  # how many these rest on
@@ -262,7 +262,7 @@ class DeviceUsage(NamedTuple):
     xids: tuple[int, ...]
     ecc_errors: int
     memory_gap: float | None = None  # the longest wait between two looks at memory, if over 2 s
-    throttled: Throttled | None = None  # None if it was never seen to be
+    throttled: ThrottledFractions | None = None  # None if it was never seen to be
 
 
 class RunUsage(NamedTuple):

@@ -1,1 +1,1 @@
-"""The book of leases, and how nodes enforce them."""
+"""The lease database, and how nodes enforce them."""

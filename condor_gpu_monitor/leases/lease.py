@@ -11,13 +11,13 @@ from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.common.names import (
     ModelPattern,
     board_of,
+    gpu_key,
     group_key,
     model_words,
     owner_key,
     project_key,
+    same_machine,
 )
-from condor_gpu_monitor.common.names import gpu_key as gpu_key
-from condor_gpu_monitor.common.names import same_machine as same_machine
 from condor_gpu_monitor.leases.holder import Holder, holder
 
 MAX_NAME = 255

@@ -30,25 +30,27 @@ COMMANDS = [
 ]
 
 
-def write_book(path, count):
+def write_database(path, count):
     """Each machine has a lease of two GPUs a week, named and counted by turns, from before the history."""
     now = int(time.time())
-    with changing(str(path), "operator", now) as book:
-        book.add(Lease("user1", "test", "first", (LeasedGpu("CUDA0"),), now, now + DAY))
+    with changing(str(path), "operator", now) as database:
+        database.add(Lease("user1", "test", "first", (LeasedGpu("CUDA0"),), now, now + DAY))
         for number in range(count):
             week, node = divmod(number, MACHINES)
             named = tuple(LeasedGpu(f"GPU-{node:04x}000{index}", A100, among=4) for index in range(2))
             gpus, start = any_gpus(2, named[0]) if week % 2 else named, MARCH + (week - 4) * 7 * DAY
-            book.add(Lease(f"user{number % 300}", "test", f"node{node}", gpus, start, start + 6 * DAY))
+            database.add(Lease(f"user{number % 300}", "test", f"node{node}", gpus, start, start + 6 * DAY))
 
 
-def best_seconds(folder, book, command):
+def best_seconds(folder, database, command):
     environment = {**os.environ, "CONDOR_CONFIG": "/dev/null", "_CONDOR_COLLECTOR_HOST": ""}
     times = []
     for turn in range(3):
         words = [sys.executable, "-m", "condor_gpu_monitor", *command.format(turn=turn).split()]
         began = time.perf_counter()
-        done = subprocess.run([*words, "--leases", book], cwd=folder, env=environment, capture_output=True)
+        done = subprocess.run(
+            [*words, "--leases", database], cwd=folder, env=environment, capture_output=True
+        )
         times.append(time.perf_counter() - began)
         assert not done.returncode or (done.stdout and "check" in command), done.stderr
     return min(times)
@@ -61,11 +63,11 @@ def main():
         (folder / "rates.csv").write_text("Model,PerHour\n*,1\n")
         rows = "".join(f"node{number},A100,4\n" for number in range(1000))
         (folder / "inventory.csv").write_text(f"Machine,Model,Count\n{rows}")
-        write_book(folder / "one.db", 0)
-        write_book(folder / "many.db", LEASES)
+        write_database(folder / "one.db", 0)
+        write_database(folder / "many.db", LEASES)
         worst = 0.0
         for command in COMMANDS:
-            one, many = (best_seconds(folder, book, command) for book in ("one.db", "many.db"))
+            one, many = (best_seconds(folder, database, command) for database in ("one.db", "many.db"))
             print(f"{command[:40]:<42}{one:6.2f} s with one lease,{many:6.2f} s with {LEASES:,}", flush=True)
             worst = max(worst, many - one)
     met = worst < TARGET_SECONDS

@@ -7,7 +7,14 @@ import pytest
 
 from condor_gpu_monitor.common.attributes import adstash, declared, reading
 from condor_gpu_monitor.common.attributes.job import job_attributes
-from condor_gpu_monitor.common.model import JOB_COUNTERS, Device, DeviceUsage, IdlePeriod, RunUsage, Throttled
+from condor_gpu_monitor.common.model import (
+    JOB_COUNTERS,
+    Device,
+    DeviceUsage,
+    IdlePeriod,
+    RunUsage,
+    ThrottledFractions,
+)
 from condor_gpu_monitor.common.reasons import Reason
 from tests.support.cache import CHECKOUT
 
@@ -34,7 +41,7 @@ def test_the_docs_explain_each_reason_and_no_other():
 def everything_written():
     counters = dict.fromkeys(JOB_COUNTERS, 0.5)
     device = Device("MIG-1", "H100", "nvidia", memory_total=100, profile="1g.10gb", max_sm_clock=1410)
-    throttled = Throttled(3, 0.1, 0.2, 0.3, 700)
+    throttled = ThrottledFractions(3, 0.1, 0.2, 0.3, 700)
     used = DeviceUsage(
         "MIG-1", device, 1, 0.5, 10, counters, 9, "gpm", None, ("mps",), (13,), 1, 3, throttled
     )
@@ -61,7 +68,11 @@ def test_the_adstash_fields_are_those_that_we_write():
 
 @pytest.mark.parametrize(
     ("struct", "ad"),
-    [(reading.Detail, "GPUsDetailUsage"), (reading.Gpu, "Devices"), (reading.Throttled, "Throttled")],
+    [
+        (reading.Detail, "GPUsDetailUsage"),
+        (reading.Gpu, "Devices"),
+        (reading.Throttled, "Throttled"),
+    ],
 )
 def test_the_reader_asks_only_for_declared_members(struct, ad):
     # `Cut` is the reader's own mark.

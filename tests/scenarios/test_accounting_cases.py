@@ -30,16 +30,20 @@ def node(request):
         pool.spawn("gpu_load", "-d", pool.gpus.uuids[OFFLINE], "600:0.9:7000", user="user2")
         pool.wait_for_monitor()
         holder = pool.submit(HOLDERS_LOAD, **pool.on(USED))
-        stray = pool.submit(f"-d {pool.gpus.uuids[USED]} 16:0.7:5000", **pool.on(GIVEN))
+        misplaced = pool.submit(f"-d {pool.gpus.uuids[USED]} 16:0.7:5000", **pool.on(GIVEN))
         status = wait_for(status_naming_a_job, "the job on the wrong GPU", 60, every=1)
         devices = {device["id"]: device for device in pool.snapshot()["devices"]}
         yield SimpleNamespace(
-            pool=pool, holder=holder, stray=stray, status=status, devices=[*map(devices.get, pool.gpus.uuids)]
+            pool=pool,
+            holder=holder,
+            misplaced=misplaced,
+            status=status,
+            devices=[*map(devices.get, pool.gpus.uuids)],
         )
 
 
 def test_a_job_on_the_wrong_gpu_is_named_and_not_called_idle(node):
-    ad = node.pool.history(node.stray)
+    ad = node.pool.history(node.misplaced)
     assert (ad["GPUsReasonUsage"], ad["GPUsAverageUsage"], ad["GPUsIdleTimeUsage"]) == (
         "wrong-gpu",
         None,
@@ -48,11 +52,11 @@ def test_a_job_on_the_wrong_gpu_is_named_and_not_called_idle(node):
     assert "IdleSince" not in ad["GPUsDetailUsage"]
     [process] = node.devices[USED]["wrong_gpu_processes"]
     assert (process["job_id"], process["memory"], node.devices[USED]["stale_contexts"]) == (
-        node.stray,
+        node.misplaced,
         5000,
         [],
     )
-    assert f"job {node.stray} was not given" in node.status
+    assert f"job {node.misplaced} was not given" in node.status
     report = node.pool.run("condor_gpu_monitor", "report", "idle", "--json").stdout
     assert "never-used" not in report
 

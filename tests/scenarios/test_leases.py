@@ -254,9 +254,9 @@ def test_a_damaged_file_keeps_the_last_good_leases_and_is_reported(site):
     assert site.published("node2") == good and len(good) == 2
     ((level, message),) = site.findings("--local-name", "node2")
     assert level == "fail" and f"{EXPORT} is damaged" in message
-    book = "/var/lib/condor_gpu_monitor/leases.db"
+    path = "/var/lib/condor_gpu_monitor/leases.db"
     older = (
-        f"import sqlite3; sqlite3.connect('{book}').executescript('UPDATE lease_log SET time = time - 60')"
+        f"import sqlite3; sqlite3.connect('{path}').executescript('UPDATE lease_log SET time = time - 60')"
     )
     site.pool.run(f"{images.VENV}/bin/python", "-c", older)
     checked = json.loads(site.command("lease", "check", "--within", "0", "--json", check=False).stdout)

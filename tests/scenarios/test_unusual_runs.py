@@ -76,7 +76,9 @@ def test_a_job_that_retires_while_its_startd_shuts_down(kind):
         # A collector update puts the startd's last ads back in the job's file.
         pool.run("condor_update_machine_ad", "/dev/stdin", input='TargetType = "Job"\n')
         assert_figures(pool.history(job), load)
-        wait_for(lambda: not pool.path(f"/proc/{pool.monitor_pid()}").exists(), "the successor's end", 30)
+        wait_for(
+            lambda: not pool.path(f"/proc/{pool.monitor_pid()}").exists(), "the detached monitor's end", 30
+        )
         [run] = json.loads(pool.run("condor_gpu_monitor", "samples", "--runs", "--json").stdout)
         assert_figures(run["attributes"], load)
 

@@ -5,7 +5,7 @@
         loop.advance(30)
 
 While the fixture lasts, `host.clock` is this clock, and a `WorkerThread` has no thread: its work runs inside
-`advance`, each task `loop.lane_seconds` after the one before. Watched descriptors are really polled.
+`advance`, each task `loop.task_seconds` after the one before. Watched descriptors are really polled.
 """
 
 from condor_gpu_monitor.common.host import clock
@@ -43,13 +43,15 @@ class FakeLoop(Loop):
 
     def __init__(self, monkeypatch):
         self.clock, self.log = FakeClock(monkeypatch), FakeLog()
-        self.lane_seconds = 0.0
+        self.task_seconds = 0.0
         self.signals = {}
-        self._lanes = {}  # when each one's next task is done
+        self._threads = {}  # when each one's next task is done
         super().__init__(self.log)
         self._pipe = [open(self._wake_read, "rb", 0), open(self._wake_write, "wb", 0)]  # noqa: SIM115
-        monkeypatch.setattr(WorkerThread, "_start", lambda lane: lane._loop._lanes.setdefault(lane, None))
-        monkeypatch.setattr(WorkerThread, "drain", lambda lane, seconds: lane._loop._drain(lane))
+        monkeypatch.setattr(
+            WorkerThread, "_start", lambda thread: thread._loop._threads.setdefault(thread, None)
+        )
+        monkeypatch.setattr(WorkerThread, "drain", lambda thread, seconds: thread._loop._drain(thread))
 
     @property
     def now(self):
@@ -64,8 +66,8 @@ class FakeLoop(Loop):
         end, turns = self.now + seconds, 0
         while self._running:
             self._turn(0)
-            self._run_lanes()
-            due = [time for time, _ in self._timers.values()] + [t for t in self._lanes.values() if t]
+            self._run_threads()
+            due = [time for time, _ in self._timers.values()] + [t for t in self._threads.values() if t]
             first = self.now if self._posted else min(due, default=end + 1)
             if first > end:
                 break
@@ -92,17 +94,17 @@ class FakeLoop(Loop):
         for end in self._pipe:
             end.close()
 
-    def _run_lanes(self):
-        for lane, due in list(self._lanes.items()):
+    def _run_threads(self):
+        for thread, due in list(self._threads.items()):
             if due is not None and due <= self.now:
-                self._run_task(lane)
-            if self._lanes[lane] is None and lane._tasks:
-                self._lanes[lane] = self.now + self.lane_seconds
+                self._run_task(thread)
+            if self._threads[thread] is None and thread._tasks:
+                self._threads[thread] = self.now + self.task_seconds
 
-    def _run_task(self, lane):
-        self._lanes[lane] = None
-        lane._tasks.pop(next(iter(lane._tasks)))()
+    def _run_task(self, thread):
+        self._threads[thread] = None
+        thread._tasks.pop(next(iter(thread._tasks)))()
 
-    def _drain(self, lane):
-        while lane._tasks:
-            self._run_task(lane)
+    def _drain(self, thread):
+        while thread._tasks:
+            self._run_task(thread)

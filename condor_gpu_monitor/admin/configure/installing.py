@@ -117,7 +117,7 @@ class Installation:
         """Give the drop-in a file of its own, unless a file has it already. Call `renew` as well."""
         path = os.path.join(self._folder, file_name(name))
         if name == MONITOR:
-            self._delete_store_keeper()
+            self._delete_keep_store_drop_in()
         if path in self._files and name not in self._files[path].drop_ins:
             self._rewrite(path, added=[name])
             del self._files[path]
@@ -181,7 +181,7 @@ class Installation:
                 files.remove_file(path)
             self.report.append(f"Removed {path}")
 
-    def _delete_store_keeper(self) -> None:
+    def _delete_keep_store_drop_in(self) -> None:
         with contextlib.suppress(OSError):
             files.remove_file(os.path.join(self._folder, KEEP_STORE))
 

@@ -59,7 +59,7 @@ def check_drivers(inventory: Inventory, worker_problem: str | None) -> Iterator[
 
 
 def check_devices(inventory: Inventory, models: Mapping[str, str]) -> Iterator[Finding]:
-    """`models` names, by board, the GPUs that can't say their own."""
+    """Findings on each device. `models` names, by board, the GPUs that can't report their own model."""
     for state in inventory.states.values():
         device = state.device
         label = models.get(state.board) if device.id == state.board else None

@@ -117,7 +117,7 @@ def explain(job_id: str, ad: Ad, ask_slot: Callable[[Ad], Ad] | None = None) -> 
 def _explain_running(
     job_id: str, ad: Ad, host: str, has_figures: bool, ask_slot: Callable[[Ad], Ad] | None
 ) -> Iterator[Finding]:
-    """`has_figures` says whether the queue has our figures for this run."""
+    """Findings on a running job. `has_figures` says whether the queue has our figures for this run."""
     on_the_node = _ON_THE_NODE.format(host=host)
     began = max(number(ad.get(name)) or 0 for name in ("jobcurrentstartdate", "jobcurrentstartexecutingdate"))
     age = 0 if ad.get("transferringinput") is True else (number(ad.get("servertime")) or time.time()) - began

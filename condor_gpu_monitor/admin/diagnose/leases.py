@@ -7,9 +7,10 @@ from typing import Any
 
 from condor_gpu_monitor.admin.diagnose.finding import Finding, fail, note, ok
 from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.names import same_machine
 from condor_gpu_monitor.leases.copies import read_copy
 from condor_gpu_monitor.leases.enforcement.source import leases_file
-from condor_gpu_monitor.leases.lease import SILENT_AFTER, same_machine
+from condor_gpu_monitor.leases.lease import SILENT_AFTER
 from condor_gpu_monitor.node.startd.config import NodeConfig
 
 _OLD_EXPORT = 86400

@@ -22,7 +22,7 @@ _SITE_LIST = "OFFLINE_MACHINE_RESOURCE_GPUs"
 
 
 class Permission(NamedTuple):
-    """The ids are HTCondor's."""
+    """The GPUs that HTCondor leaves free for a selftest, by HTCondor's ids."""
 
     basis: str  # in words, for the report
     granted: Sequence[str] | None = None  # None for all
@@ -100,7 +100,10 @@ def _ask_startds() -> list[Slots]:
 
 
 def _without_quarantine(config: NodeConfig, slots: Slots) -> Slots:
-    """A GPU may leave that at any moment. The configuration on disk has only the site's own list."""
+    """The slots, with quarantined GPUs no longer counted as offline.
+
+    A GPU may leave quarantine at any moment. The configuration on disk has only the site's own list.
+    """
     if not config.is_true(HAS_QUARANTINE):
         return slots
     listed = split_ids(read_config(_SITE_LIST, "STARTD", config.local_name).get(_SITE_LIST))
@@ -108,7 +111,7 @@ def _without_quarantine(config: NodeConfig, slots: Slots) -> Slots:
 
 
 def _local_names() -> list[str]:
-    """Of each startd, but for pilots' and other children of one: those have only what it gave them."""
+    """The local name of each startd, except a pilot's or another child of one, which has only its GPUs."""
     names = []
     for pid in proc.pids():
         process = proc.stat(pid)

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from condor_gpu_monitor.common.attributes.reading import named_gpu, text
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.host.accounts import account_names, is_account
+from condor_gpu_monitor.common.host.users import account_names, is_account
 from condor_gpu_monitor.common.names import ModelPattern, machine_key, owner_key, same_machine
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, any_gpus, is_gpu_id, kind_name
 from condor_gpu_monitor.pool.ads.live import LiveSlot
@@ -63,10 +63,10 @@ class GpuFinder:
     def _on_owners(self, leases: list[Lease], known_owners: Iterable[str]) -> Iterator[str]:
         """Warnings of owners who have no account here, no claim in the pool and no earlier lease."""
         known = {owner_key(name) for name in (*known_owners, *(it.owner for it in self.machines.slots))}
-        doubtful = {lease.owner: lease for lease in leases if lease.holder.user not in known}
-        owners = [it for it in doubtful if not is_account(it.partition("@")[0])][:_MOST_NAMES]
+        unknown_owners = {lease.owner: lease for lease in leases if lease.holder.user not in known}
+        owners = [it for it in unknown_owners if not is_account(it.partition("@")[0])][:_MOST_NAMES]
         known.update(owner_key(name) for name in (account_names() if owners else ()))
-        for lease in map(doubtful.__getitem__, owners):
+        for lease in map(unknown_owners.__getitem__, owners):
             near = get_close_matches(lease.holder.user, known - {""}, cutoff=0.75)
             if lease.holder.user not in known and (near or (lease.enforced and not lease.group)):
                 hint = (

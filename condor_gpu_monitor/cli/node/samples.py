@@ -12,7 +12,7 @@ from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.inputs.times import parse_time
 from condor_gpu_monitor.common.model import METRICS
 from condor_gpu_monitor.node.store.history import open_history
-from condor_gpu_monitor.node.store.queries import Selection
+from condor_gpu_monitor.node.store.queries import SampleSelection
 from condor_gpu_monitor.node.store.schema import HOURS, MINUTES, SAMPLES, Tier
 
 _STEPS = {"5s": SAMPLES, "1m": MINUTES, "1h": HOURS}
@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
     if (arguments.step and arguments.summary) or (arguments.runs and (arguments.step or metrics)):
         raise UserError("--summary takes no --step, and --runs takes no --step or --metric")
     with open_history(state_dir(arguments)) as history:
-        selection = Selection(history, after, until, gpus, jobs)
+        selection = SampleSelection(history, after, until, gpus, jobs)
         if arguments.runs:
             count = output.print_runs(selection.runs(), arguments.format)
         elif arguments.summary:
@@ -103,7 +103,7 @@ def _range(arguments: argparse.Namespace, *, whole: bool) -> tuple[int, int]:
     return after, until
 
 
-def _step(chosen: str | None, selection: Selection) -> Tier:
+def _step(chosen: str | None, selection: SampleSelection) -> Tier:
     if chosen:
         return _STEPS[chosen]
     hours = selection.length / HOURS.period
@@ -115,7 +115,7 @@ def _words(after: int, until: int) -> str:
     return f"from {output.local_time(after / 1000)} {end}" if after else f"up {end}"
 
 
-def _notes(selection: Selection, count: int, latest: int, *, runs: bool) -> list[str]:
+def _notes(selection: SampleSelection, count: int, latest: int, *, runs: bool) -> list[str]:
     if not count:
         last = f" The store's latest sample is of {output.local_time(latest / 1000)}." if latest else ""
         hint = " A short run may have none, and still be in --runs." if selection.jobs and not runs else ""

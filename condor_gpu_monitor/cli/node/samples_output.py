@@ -12,7 +12,7 @@ from condor_gpu_monitor.common.tables.writers import write_csv, write_json, writ
 from condor_gpu_monitor.node.snapshot import RunEntry
 from condor_gpu_monitor.node.store.entries import short_name
 from condor_gpu_monitor.node.store.history import StoredDevice
-from condor_gpu_monitor.node.store.queries import Line, Summary
+from condor_gpu_monitor.node.store.queries import SampleLine, Summary
 
 _MISSING = "-"
 # By a metric's unit: the table's unit, the factor to it, and the decimal places.
@@ -29,7 +29,7 @@ def local_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
-def print_lines(lines: Iterable[Line], metrics: Sequence[str], style: str) -> int:
+def print_lines(lines: Iterable[SampleLine], metrics: Sequence[str], style: str) -> int:
     if style == "json":
         return write_json(
             {
@@ -125,7 +125,7 @@ def _device_fields(device: StoredDevice) -> dict[str, Any]:
     return dict(zip(_DEVICE_COLUMNS, (short_name(device), device["id"], device["model"])))
 
 
-def _series_cells(line: Line) -> tuple[object, ...]:
+def _series_cells(line: SampleLine) -> tuple[object, ...]:
     device, health, jobs = line.series[:3]
     ids, owners = " ".join(job["job_id"] for job in jobs), " ".join(job["owner"] for job in jobs)
     return short_name(device), device["id"], device["model"], health, ids, owners

@@ -13,8 +13,13 @@ from condor_gpu_monitor.cli.pool.report_output import warn
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.pool.ads.queries import Pool, knob
 from condor_gpu_monitor.pool.billing.rates import Rates
-from condor_gpu_monitor.pool.notices import digest, outbox
-from condor_gpu_monitor.pool.notices.book import DEFAULT_PATH, NoticeBook, keeping, rehearsing
+from condor_gpu_monitor.pool.notices import digest, mail_queue
+from condor_gpu_monitor.pool.notices.database import (
+    DEFAULT_PATH,
+    NoticeDatabase,
+    copy_in_memory,
+    open_notices,
+)
 from condor_gpu_monitor.pool.notices.idle import idle_news
 from condor_gpu_monitor.pool.notices.leases import LeaseRules, find_unused, lease_news
 from condor_gpu_monitor.pool.notices.marks import find_marked, own_schedd
@@ -73,23 +78,23 @@ def run(arguments: argparse.Namespace) -> int:
         print(built_in(arguments.print_template), end="")
         return 0
     path = arguments.state or knob("GPU_MONITOR_NOTIFY_STATE") or DEFAULT_PATH
-    with (rehearsing if arguments.dry_run else keeping)(path, time.time()) as book:
+    with (copy_in_memory if arguments.dry_run else open_notices)(path, time.time()) as database:
         if arguments.drop_waiting:
-            for message in book.waiting():
-                book.remove(message)
+            for message in database.waiting():
+                database.remove(message)
                 print(f"Dropped for {message.to}: {message.subject}")
             return 0
-        search = _Search(arguments, book)
+        search = _Search(arguments, database)
         search.queue_news()
         problems = search.problems
         if arguments.dry_run:
-            for message in book.waiting():
+            for message in database.waiting():
                 print(f"To: {message.to}\nSubject: {message.subject}\n\n{message.body}")
         else:
-            for message in outbox.deliver(book, f"{path}.lock", arguments.mail_timeout, problems):
+            for message in mail_queue.deliver(database, f"{path}.lock", arguments.mail_timeout, problems):
                 if arguments.verbose:
                     print(f"Sent to {message.to}: {message.subject}")
-            if problems and (left := len(book.waiting())):
+            if problems and (left := len(database.waiting())):
                 problems.append(f"{left} message(s) wait in {path} for the next run")
     # Cron mails whatever is printed, so what needs no action is said only when asked for.
     warn(dict.fromkeys([*(search.notes if arguments.verbose or arguments.dry_run else ()), *problems]))
@@ -99,8 +104,8 @@ def run(arguments: argparse.Namespace) -> int:
 class _Search:
     """Queues each kind of notice. A failure in one kind holds back neither the others nor the queued mail."""
 
-    def __init__(self, arguments: argparse.Namespace, book: NoticeBook) -> None:
-        self._arguments, self._book = arguments, book
+    def __init__(self, arguments: argparse.Namespace, database: NoticeDatabase) -> None:
+        self._arguments, self._database = arguments, database
         self._kinds = arguments.about or KINDS[:2]
         self._pool = options.pool_of(arguments)
         self.problems: list[str] = []
@@ -113,7 +118,7 @@ class _Search:
 
     def queue_news(self) -> None:
         wording = Wording(self._arguments.templates or knob("GPU_MONITOR_NOTIFY_TEMPLATES"), self.problems)
-        finders: list[tuple[tuple[str, ...], Callable[[], outbox.News]]] = [
+        finders: list[tuple[tuple[str, ...], Callable[[], mail_queue.News]]] = [
             (("idle",), self._idle),
             (("leases",), self._leases),
             ((digest.OWNERS, digest.OPERATORS), self._digests),
@@ -121,35 +126,35 @@ class _Search:
         for kinds, find in finders:
             try:
                 if set(kinds) & set(self._kinds):
-                    outbox.queue(find(), self._book, wording, self.problems)
+                    mail_queue.queue(find(), self._database, wording, self.problems)
             except UserError as error:
                 self.problems.append(str(error))
-        self._book.forget_old_notes()
+        self._database.forget_old_notes()
 
-    def _idle(self) -> outbox.News:
+    def _idle(self) -> mail_queue.News:
         jobs = find_marked(self._pool, not self._arguments.collector_only, self.notes)
         return partial(idle_news, jobs, self._rates, self._arguments.quiet_for)
 
-    def _leases(self) -> outbox.News:
+    def _leases(self) -> mail_queue.News:
         arguments = self._arguments
         leases = options.leases_of(arguments)
         rules = LeaseRules(
             arguments.within, arguments.idle_for, arguments.leases and os.path.abspath(arguments.leases)
         )
         sources = Sources(self._pool, ask_startds=not arguments.collector_only)
-        unused = find_unused(sources, leases, rules, self._book, self.notes)
+        unused = find_unused(sources, leases, rules, self._database, self.notes)
         return partial(lease_news, leases, unused, rules, self._rates)
 
-    def _digests(self) -> outbox.News:
+    def _digests(self) -> mail_queue.News:
         schedd = own_schedd(self._pool.timeout)["name"]
         asked = [kind for kind in (digest.OWNERS, digest.OPERATORS) if kind in self._kinds]
-        due = [kind for kind in asked if digest.is_due(kind, schedd, self._book)]
+        due = [kind for kind in asked if digest.is_due(kind, schedd, self._database)]
         operators = (self._arguments.operators or knob("CONDOR_ADMIN") or "").replace(",", " ").split()
         if digest.OPERATORS in due and not operators:
             self.problems.append("the operators have no address: give --operators, or set CONDOR_ADMIN")
             due.remove(digest.OPERATORS)
         if not due:
-            return lambda book: ()
+            return lambda database: ()
         sources = Sources(Pool(None, [schedd], self._pool.timeout))
-        week = digest.Week(sources, digest.last_week(self._book.now), self._rates, self.problems)
+        week = digest.Week(sources, digest.last_week(self._database.now), self._rates, self.problems)
         return partial(digest.digest_news, week, due, schedd, list(dict.fromkeys(operators)))

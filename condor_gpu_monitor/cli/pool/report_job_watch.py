@@ -23,7 +23,7 @@ from condor_gpu_monitor.common.tables.writers import as_text, json_encoder, writ
 from condor_gpu_monitor.pool.reports.job import watch_views as views
 from condor_gpu_monitor.pool.reports.job.current import FIELDS
 from condor_gpu_monitor.pool.reports.job.selection import Wanted
-from condor_gpu_monitor.pool.reports.job.watch import Poll, Watch
+from condor_gpu_monitor.pool.reports.job.watch import Watch, WatchPoll
 
 # A poll that took long was much work for the daemons, so the pause after it is this many times as long.
 REST, LONGEST_REST = 3, 60
@@ -57,7 +57,7 @@ def watch(arguments: argparse.Namespace, wanted: Wanted | None) -> int:
     return 0
 
 
-def _polls(jobs: Watch, interval: float) -> Iterator[Poll]:
+def _polls(jobs: Watch, interval: float) -> Iterator[WatchPoll]:
     while True:
         began = time.monotonic()
         poll = jobs.poll(time.time())
@@ -67,7 +67,7 @@ def _polls(jobs: Watch, interval: float) -> Iterator[Poll]:
         time.sleep(max(interval, min(REST * (time.monotonic() - began), LONGEST_REST)))
 
 
-def _print_data(poll: Poll, form: str, is_one_of_many: bool) -> None:
+def _print_data(poll: WatchPoll, form: str, is_one_of_many: bool) -> None:
     warn(poll.notes)
     if not is_one_of_many:
         write_table(Table("", [Column(field) for field in FIELDS], poll.running), form)
@@ -79,7 +79,7 @@ def _print_data(poll: Poll, form: str, is_one_of_many: bool) -> None:
     )
 
 
-def _print_plain(poll: Poll, is_one_of_many: bool) -> None:
+def _print_plain(poll: WatchPoll, is_one_of_many: bool) -> None:
     table = views.table(poll, "ascii")
     rows = [as_text(table)] if table.rows else []
     below = map(printable, [*views.alerts(poll), *views.remarks(poll)])
@@ -89,7 +89,7 @@ def _print_plain(poll: Poll, is_one_of_many: bool) -> None:
 class Frame:
     """Renders one poll to fit the terminal. A job's own text is passed as `Text`, so it is never markup."""
 
-    def __init__(self, poll: Poll, is_whole: bool = False) -> None:
+    def __init__(self, poll: WatchPoll, is_whole: bool = False) -> None:
         self._look, self._is_whole = poll, is_whole
 
     def __rich_console__(self, console: Console, space: ConsoleOptions) -> RenderResult:

@@ -261,8 +261,8 @@ def leases_of(arguments: argparse.Namespace, withdrawn: bool = False) -> list[Le
     path = leases_path(arguments)
     if path != DEFAULT_LEASES and not os.path.isdir(os.path.dirname(os.path.abspath(path))):
         warn([f"there are no leases, since the folder of GPU_MONITOR_LEASES = {path} does not exist"])
-    with reading(path) as book:
-        return book.leases(withdrawn=withdrawn)
+    with reading(path) as database:
+        return database.leases(withdrawn=withdrawn)
 
 
 def rates_of(arguments: argparse.Namespace) -> Rates | None:

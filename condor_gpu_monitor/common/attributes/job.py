@@ -9,7 +9,7 @@ from typing import Any
 from condor_gpu_monitor.common.attributes import declared
 from condor_gpu_monitor.common.attributes.text import Expression, quoted
 from condor_gpu_monitor.common.idle_policy import idle_time_is_measured
-from condor_gpu_monitor.common.model import Device, DeviceUsage, IdlePeriod, RunUsage, Throttled
+from condor_gpu_monitor.common.model import Device, DeviceUsage, IdlePeriod, RunUsage, ThrottledFractions
 
 # What a GPU job shows until there are figures for this run, whatever an earlier run or its owner left.
 NOT_MEASURED: dict[str, Any] = {
@@ -103,7 +103,7 @@ def _device(usage: DeviceUsage, mostly_idle: IdlePeriod | None, wall_offset: flo
     }
 
 
-def _throttled(parts: Throttled, device: Device | None) -> dict[str, Any]:
+def _throttled(parts: ThrottledFractions, device: Device | None) -> dict[str, Any]:
     return {
         "Looks": parts.looks,
         "Heat": rounded(parts.heat, 3),

@@ -138,7 +138,5 @@ def read(ad: dict[str, Any], kind: type[_Kind]) -> _Kind:
 
 @lru_cache(maxsize=1024)
 def named_gpu(name: str | None) -> Gpu:
-    """The GPU that a device name of `condor_gpu_discovery` describes, such as "NVIDIA A100-SXM4-40GB MIG
-    3g.20gb".
-    """
+    """The GPU of a `condor_gpu_discovery` device name, such as "NVIDIA A100-SXM4-40GB MIG 3g.20gb"."""
     return Gpu(**values.parse_device_name(name)._asdict())

@@ -116,3 +116,33 @@ def cgroups(pid: int) -> frozenset[str]:
 def container_id(places: frozenset[str]) -> str | None:
     """The id of the outermost container among these cgroups, which Docker and Podman name after it."""
     return next((found.group() for found in map(_CONTAINER_ID.search, sorted(places)) if found), None)
+
+
+def mounted_folders(pid: int) -> frozenset[tuple[bytes, bytes]]:
+    """Each mount's device, and its folder on that device. Empty for a process that is gone."""
+    try:
+        with open(f"/proc/{pid}/mountinfo", "rb") as file:
+            rows = [line.split(b" ", 4) for line in file]
+    except OSError:
+        return frozenset()
+    return frozenset((row[2], row[3]) for row in rows if len(row) > 4)
+
+
+def freezer_files(places: frozenset[str], root: str = "/sys/fs/cgroup") -> list[str]:
+    """The files that say whether these cgroups, as `cgroups` gives them, are frozen."""
+    files = []
+    for line in places:
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            files += [f"{root}{path}/cgroup.events", f"{root}/unified{path}/cgroup.events"]
+        elif "freezer" in controllers.split(","):
+            files.append(f"{root}/freezer{path}/freezer.state")
+    return [file for file in files if os.path.exists(file)]
+
+
+def is_halted(pid: int, freezers: list[str]) -> bool:
+    """Whether the process is stopped or frozen. False for one that has gone."""
+    if (read(f"/proc/{pid}/stat") or b"").rpartition(b") ")[2].startswith(b"T"):
+        return True
+    states = (read(file) or b"" for file in freezers)
+    return any(b"frozen 1" in state or state.startswith(b"FROZEN") for state in states)

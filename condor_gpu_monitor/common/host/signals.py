@@ -18,7 +18,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def hold(*numbers: int) -> None:
-    """Block our signals in this thread, in those that it starts, and through an exec."""
+    """Block these signals in this thread, in those that it starts, and through an exec."""
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 

@@ -40,3 +40,15 @@ def is_in_group(name: str, gid: int) -> bool:
         return gid in os.getgrouplist(name, pwd.getpwnam(name).pw_gid)
     except KeyError:
         return False
+
+
+def is_account(name: str) -> bool:
+    try:
+        return bool(pwd.getpwnam(name))
+    except (KeyError, ValueError):
+        return False
+
+
+def account_names() -> list[str]:
+    """The names of this machine's accounts. A directory service may list only some of them."""
+    return [entry.pw_name for entry in pwd.getpwall()]

@@ -263,8 +263,7 @@ def refuse_rows(heading: str, problems: list[str]) -> None:
 
 
 def _is_comment(row: list[str]) -> bool:
-    """Whether the row starts with #, other than as in the index #2, the heading "# GPUs" or the error #REF!.
-    """
+    """Whether the row starts with #, except as in the index #2, the heading "# GPUs" or the error #REF!."""
     if row[0] in _NO_VALUE or (any(row[1:]) and re.fullmatch(r"(?i)#( ?(of )?gpus?|\d.*)?", row[0])):
         return False
     return bool(re.match(r"#(\D|\d+\D|$)", row[0]))

@@ -52,7 +52,7 @@ def _csv_text(text: str) -> str:
     return ("'" if text.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(text)
 
 
-class Figure(str):
+class Digits(str):
     """A number's digits. Unlike text, they may start with a minus in CSV."""
 
 
@@ -91,9 +91,9 @@ def _csv_cell(column: Column, value: Any) -> Any:
     if value is not None and column.show is show_time:
         return datetime.fromtimestamp(value).astimezone().isoformat(timespec="seconds")
     if isinstance(value, float):
-        return Figure(f"{value:.9f}".rstrip("0").rstrip("."))
+        return Digits(f"{value:.9f}".rstrip("0").rstrip("."))
     if isinstance(value, Decimal):
-        return Figure(f"{value:f}")
+        return Digits(f"{value:f}")
     return " ".join(value) if isinstance(value, list) else value
 
 

@@ -8,38 +8,38 @@ from condor_gpu_monitor.common.model import RunIdentity
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.accounting.holding import Holding
 from condor_gpu_monitor.node.accounting.limits import STALL_SECONDS
-from condor_gpu_monitor.node.accounting.timeline import Timeline
+from condor_gpu_monitor.node.accounting.timeline import ProcessTimeline
 
 
 class RunAccount:
     """All that has been charged to one run. Times are seconds on the monitor's clock."""
 
-    def __init__(self, claim: RunIdentity, holdings: Sequence[Holding]) -> None:
-        self.claim = claim
-        self.timeline = Timeline(claim.start)
+    def __init__(self, identity: RunIdentity, holdings: Sequence[Holding]) -> None:
+        self.identity = identity
+        self.timeline = ProcessTimeline(identity.start)
         self.holdings = list(holdings)
         for holding in holdings:
-            holding.begin(claim.start)
+            holding.begin(identity.start)
         self.marks: list[str] = []  # reasons that hold for the whole run
         self.start_seen = True
         self.is_checkpointing = False  # its process has exited, and its starter is known to start another
         self.unseen_seconds = 0.0  # for which it may have gone on after an end that no one saw
         # Busy seconds on GPUs that it was not given, and when it was last seen to compute there.
-        self.stray_seconds = 0.0
-        self.strayed_at: float | None = None
+        self.wrong_gpu_seconds = 0.0
+        self.wrong_gpu_at: float | None = None
 
     @property
     def irreplaceable(self) -> object:
         """The values that no driver can replay after a crash. Save the state when they change."""
-        peaks = [(holding.peak.mib, holding.peak.doubt) for holding in self.holdings]
-        return peaks, len(self.marks), self.timeline.suspensions[-1:], self.strayed_at is None
+        peaks = [(holding.peak.mib, holding.peak.flag) for holding in self.holdings]
+        return peaks, len(self.marks), self.timeline.suspensions[-1:], self.wrong_gpu_at is None
 
     def mark(self, reason: str) -> None:
         """Attach a reason to the run's figures permanently. They stay defined."""
         if reason not in self.marks:
             self.marks.append(reason)
 
-    def doubt_working_time(self) -> None:
+    def flag_working_time(self) -> None:
         """Mark the run as partial and end its idle periods, since its suspensions are not known exactly."""
         self.mark(Reason.PARTIAL)
         for holding in self.holdings:
@@ -68,7 +68,7 @@ class RunAccount:
         self.stop(last_seen)
         self.unseen_seconds += max(0.0, now - last_seen)
         if now - last_seen > STALL_SECONDS:
-            self.doubt_peak()
+            self.flag_peak()
 
     def note_watched(self, last_poll: float) -> None:
         """Record that the monitor that saved this account went on polling until `last_poll`."""
@@ -78,15 +78,15 @@ class RunAccount:
     def note_silence(self, start: float, end: float) -> None:
         """Record that no device was polled from `start` to `end`, which may have hidden the peak."""
         if self.timeline.worked_between(start, end) > STALL_SECONDS:
-            self.doubt_peak()
+            self.flag_peak()
 
-    def note_stray(self, busy_seconds: float, time: float) -> None:
+    def note_wrong_gpu(self, busy_seconds: float, time: float) -> None:
         """Record that one of the run's processes computed on a GPU that it was not given."""
-        self.stray_seconds += busy_seconds
-        self.strayed_at = time
+        self.wrong_gpu_seconds += busy_seconds
+        self.wrong_gpu_at = time
         for holding in self.holdings:
             holding.restart_idle_time(time)
 
-    def doubt_peak(self) -> None:
+    def flag_peak(self) -> None:
         for holding in self.holdings:
-            holding.doubt_peak(Reason.PARTIAL)
+            holding.flag_peak(Reason.PARTIAL)

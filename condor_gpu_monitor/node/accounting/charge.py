@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from condor_gpu_monitor.common.model import JOB_COUNTERS, Reading, Span
 from condor_gpu_monitor.common.reasons import Reason
-from condor_gpu_monitor.node.accounting.energy import blur, carry_forward
-from condor_gpu_monitor.node.accounting.holding import Busy, Charge, Holding
+from condor_gpu_monitor.node.accounting.energy import carry_forward, edge_error
+from condor_gpu_monitor.node.accounting.holding import Busy, Holding, ReadingCharge
 from condor_gpu_monitor.node.accounting.memory import memory_of
-from condor_gpu_monitor.node.accounting.ownership import Part, Stake
-from condor_gpu_monitor.node.accounting.timeline import Timeline, clip
+from condor_gpu_monitor.node.accounting.ownership import BusyShare, Ownership
+from condor_gpu_monitor.node.accounting.timeline import ProcessTimeline, clip
 from condor_gpu_monitor.node.accounting.totals import integral
 
 _UNSPLIT = (Reason.SHARED, Reason.MPS)
@@ -21,13 +21,17 @@ _SHORT_SPAN = 1.1
 
 
 def charge_of(
-    reading: Reading, before: Reading | None, stake: Stake, timeline: Timeline, holding: Holding
-) -> Charge:
-    part = stake.part
+    reading: Reading,
+    before: Reading | None,
+    ownership: Ownership,
+    timeline: ProcessTimeline,
+    holding: Holding,
+) -> ReadingCharge:
+    part = ownership.part
     if part.unsampled and holding.last_part and reading.time - holding.last_part[0] <= _SPLIT_LASTS:
         part = holding.last_part[1]._replace(unsampled=True)
     busy = _busy(reading, part, timeline, holding)
-    power, power_doubt = _power(reading.spans.get("power", ()), busy.spans, timeline, holding)
+    power, power_error = _power(reading.spans.get("power", ()), busy.spans, timeline, holding)
     spans = {"power": power} if reading.spans.get("power") else {}
     causes = {"power": reading.reasons["power"]} if power and "power" in reading.reasons else {}
     for metric in JOB_COUNTERS:
@@ -42,15 +46,15 @@ def charge_of(
             causes[metric] = reading.reasons[metric]
     lives = timeline.lives_between(reading.time, reading.time)
     idle = holding.device.idle_memory if holding.device else 0.0
-    memory = memory_of(reading, before, stake, holding.baseline, idle) if lives else None
-    return Charge(part, stake.has_company, busy, spans, causes, power_doubt, memory)
+    memory = memory_of(reading, before, ownership, holding.baseline, idle) if lives else None
+    return ReadingCharge(part, ownership.has_foreign_processes, busy, spans, causes, power_error, memory)
 
 
 def _scaled(spans: list[Span], factor: float) -> list[Span]:
     return spans if factor == 1 else [Span(start, end, value * factor) for start, end, value in spans]
 
 
-def _busy(reading: Reading, part: Part, timeline: Timeline, holding: Holding) -> Busy:
+def _busy(reading: Reading, part: BusyShare, timeline: ProcessTimeline, holding: Holding) -> Busy:
     batch, reason = reading.spans.get("utilization"), reading.reasons.get("utilization")
     if not batch:
         skipped = timeline.worked_between(holding.last_reading or reading.time, reading.time)
@@ -68,11 +72,15 @@ def _busy(reading: Reading, part: Part, timeline: Timeline, holding: Holding) ->
         in_run, _ = integral(clip(batch, timeline.working(), 0.0))
         inside = _scaled(inside, min(1.0, whole * part.fraction / in_run))
     # NVML's long spans are runs of equal samples. A counter's long span hides when the work was done.
-    doubt = 0.0 if reading.source == "nvml" else sum([_smear(s, timeline) for s in batch if s.end > after])
-    return Busy(inside, reason, doubt=doubt)
+    error = (
+        0.0
+        if reading.source == "nvml"
+        else sum([_busy_edge_error(s, timeline) for s in batch if s.end > after])
+    )
+    return Busy(inside, reason, error=error)
 
 
-def _smear(span: Span, timeline: Timeline) -> float:
+def _busy_edge_error(span: Span, timeline: ProcessTimeline) -> float:
     """The busy seconds that a span over an edge of the run may put on the wrong side of it."""
     length = span.end - span.start
     if length <= _SHORT_SPAN:
@@ -83,15 +91,15 @@ def _smear(span: Span, timeline: Timeline) -> float:
 
 
 def _power(
-    spans: Sequence[Span], busy: Sequence[Span], timeline: Timeline, holding: Holding
+    spans: Sequence[Span], busy: Sequence[Span], timeline: ProcessTimeline, holding: Holding
 ) -> tuple[list[Span], float]:
     """The run's part of the power spans, and its largest error in seconds of the board's full power."""
     total, end = holding.total("power"), timeline.end
-    inside = clip(spans, timeline.stretches, total.through)
-    doubt = sum([blur(span, timeline) for span in spans if span.end > total.through])
-    if doubt and end is not None and total.seconds and len(inside) == 1:
+    inside = clip(spans, timeline.intervals, total.through)
+    error = sum([edge_error(span, timeline) for span in spans if span.end > total.through])
+    if error and end is not None and total.seconds and len(inside) == 1:
         # A reading that came late has the time after the run in it.
         carried = carry_forward(total, holding.total("utilization"), busy, timeline, end)
-        if carried.doubt + carried.unknown < doubt:
-            return [inside[0]._replace(value=carried.watts)], carried.doubt + carried.unknown
-    return inside, doubt
+        if carried.error + carried.unknown < error:
+            return [inside[0]._replace(value=carried.watts)], carried.error + carried.unknown
+    return inside, error

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from condor_gpu_monitor.common.model import Span
-from condor_gpu_monitor.node.accounting.timeline import Timeline, clip, overlap
+from condor_gpu_monitor.node.accounting.timeline import ProcessTimeline, clip, overlap
 from condor_gpu_monitor.node.accounting.totals import Total, integral
 
-# The counter moves in steps, so a shorter stretch is a noisy guide.
+# The counter moves in steps, so a shorter interval is a noisy guide.
 _GUIDE_SECONDS = 2.0
 # Figures are mostly computed just after a reading, when too little is carried to be worth weighing.
 _MOMENT = 0.1
@@ -17,12 +17,12 @@ _MOMENT = 0.1
 
 class Estimate(NamedTuple):
     watts: float
-    doubt: float  # the error, at most, in seconds of the board's full power
-    unknown: float  # the seconds for which the load is not known, which `doubt` leaves out
+    error: float  # the error, at most, in seconds of the board's full power
+    unknown: float  # the seconds for which the load is not known, which `error` leaves out
 
 
 def carry_forward(
-    power: Total, busy: Total, news: Sequence[Span], timeline: Timeline, end: float
+    power: Total, busy: Total, news: Sequence[Span], timeline: ProcessTimeline, end: float
 ) -> Estimate:
     """Estimate the power from its last reading until `end`. The error grows with the change in load.
 
@@ -40,12 +40,12 @@ def carry_forward(
     if not (seconds and was_measured):
         joules, seconds, was_busy, was_measured = power.amount, power.seconds, busy.amount, busy.seconds
     is_busy, is_measured = integral(clip(loads, [(start, end)], 0.0))
-    doubt = abs(is_busy - is_measured * was_busy / was_measured) if was_measured else 0.0
-    return Estimate(joules / seconds, doubt, max(0.0, end - start - is_measured))
+    error = abs(is_busy - is_measured * was_busy / was_measured) if was_measured else 0.0
+    return Estimate(joules / seconds, error, max(0.0, end - start - is_measured))
 
 
-def blur(span: Span, timeline: Timeline) -> float:
+def edge_error(span: Span, timeline: ProcessTimeline) -> float:
     """The error, in seconds of full power, of using a span's mean for the part in which the run lived."""
     length = span.end - span.start
-    inside = overlap(timeline.stretches, span.start, span.end)
+    inside = overlap(timeline.intervals, span.start, span.end)
     return inside * (length - inside) / length if inside else 0.0

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from condor_gpu_monitor.common.idle_policy import LONGEST_GAP_SECONDS, extend_idle_period, is_idle
 from condor_gpu_monitor.common.model import OK, Device, IdlePeriod, Reading, Span
-from condor_gpu_monitor.node.accounting.course import Course
 from condor_gpu_monitor.node.accounting.limits import STALL_SECONDS
 from condor_gpu_monitor.node.accounting.memory import MemoryLook, Peak
-from condor_gpu_monitor.node.accounting.ownership import Part
+from condor_gpu_monitor.node.accounting.ownership import BusyShare
+from condor_gpu_monitor.node.accounting.step_series import StepSeries
 from condor_gpu_monitor.node.accounting.throttling import Throttling
-from condor_gpu_monitor.node.accounting.timeline import Timeline
+from condor_gpu_monitor.node.accounting.timeline import ProcessTimeline
 from condor_gpu_monitor.node.accounting.totals import Minute, Total, integral, with_spans
 
 _MOST_XIDS = 16
@@ -21,21 +21,21 @@ _NOTHING = Total()
 
 class Busy(NamedTuple):
     spans: Sequence[Span]
-    reason: str | None = None  # why they are doubtful, or why there are none
+    reason: str | None = None  # their quality flag, or why there are none
     unsplit_seconds: float = 0.0
     dropped: bool = False  # the device's use was measured, but not whose it is
-    doubt: float = 0.0  # the busy seconds by which they may be off
+    error: float = 0.0  # the busy seconds by which they may be off
 
 
-class Charge(NamedTuple):
+class ReadingCharge(NamedTuple):
     """What one reading adds to one holding."""
 
-    part: Part
-    has_company: bool
+    part: BusyShare
+    has_foreign_processes: bool
     busy: Busy
     spans: Mapping[str, Sequence[Span]]  # of power and the profiling counters
     causes: Mapping[str, str]  # by metric, why it is missing or estimated
-    power_doubt: float
+    power_error: float
     memory: MemoryLook | None
 
 
@@ -46,13 +46,13 @@ class Holding:
         self.device: Device | None = None
         self.totals: dict[str, Total] = {}  # by metric
         self.minutes: list[Minute] = []
-        self.course = Course(0.0)
+        self.steps = StepSeries(0.0)
         self.unsplit_seconds = 0.0
-        self.busy_doubt = self.power_doubt = 0.0  # see Busy and energy.Estimate
+        self.busy_error = self.power_error = 0.0  # see Busy and energy.Estimate
         self.peak = Peak()
         self.baseline: float | None = None  # memory that the device shows for no process
-        self.had_company = False  # the last list of processes had others' in it
-        self.last_part: tuple[float, Part] | None = None  # of the last busy batch, with its time
+        self.had_foreign_processes = False  # the last list of processes had others' in it
+        self.last_part: tuple[float, BusyShare] | None = None  # of the last busy batch, with its time
         # Both start later by the time since in which the job's program didn't run or wasn't measured.
         self.idle_since: float | None = None
         self.mostly_idle: IdlePeriod | None = None
@@ -62,7 +62,7 @@ class Holding:
         self.by_process = False
         self.health = OK
         self.gap_causes: dict[str, str] = {}  # by metric, why it was last missing
-        self.doubts: dict[str, float] = {}  # by reason, the seconds charged in spite of it
+        self.flagged_seconds: dict[str, float] = {}  # by reason, the seconds charged in spite of it
         self.xids: list[int] = []
         self.ecc_errors = 0
         self.throttling = Throttling()
@@ -79,8 +79,8 @@ class Holding:
 
     def begin(self, start: float) -> None:
         """Start the steps at the run's `start`, unless they were restored from the saved state."""
-        if not self.course.start:
-            self.course = Course(start)
+        if not self.steps.start:
+            self.steps = StepSeries(start)
 
     def bind(self, device: Device) -> None:
         if self.device is None:
@@ -96,7 +96,7 @@ class Holding:
     def note_before_start(self, reading: Reading) -> None:
         self.baseline = reading.unlisted_memory()
 
-    def note_fault(self, reading: Reading, timeline: Timeline) -> None:
+    def note_fault(self, reading: Reading, timeline: ProcessTimeline) -> None:
         if timeline.lives_between(reading.time, reading.time):
             self.health = reading.health
             self.note_unresolved(reading.health)
@@ -106,13 +106,13 @@ class Holding:
         self.xids = list(dict.fromkeys((*self.xids, *xids)))[:_MOST_XIDS]
         self.ecc_errors += ecc_errors
 
-    def note_as_expected(self, time: float, timeline: Timeline) -> None:
+    def note_as_expected(self, time: float, timeline: ProcessTimeline) -> None:
         """Record a poll that found the memory unchanged, and the busy time at this holding's average."""
         self.as_expected_at = time
         if not self.peak.why_unknown:
             self.peak.see(None, time, timeline)
             if timeline.end is None:
-                self.course.see(self.course.level, time)
+                self.steps.see(self.steps.level, time)
 
     def note_watched(self, last_poll: float) -> None:
         """Count the peak as watched until `last_poll`.
@@ -122,17 +122,17 @@ class Holding:
         if not self.peak.why_unknown:
             self.peak.seen_at = max(self.peak.seen_at, last_poll)
 
-    def doubt_peak(self, reason: str) -> None:
-        self.peak.distrust(reason)
+    def flag_peak(self, reason: str) -> None:
+        self.peak.set_flag(reason)
 
-    def add(self, reading: Reading, charge: Charge, timeline: Timeline) -> None:
+    def add(self, reading: Reading, charge: ReadingCharge, timeline: ProcessTimeline) -> None:
         self.source = reading.source or self.source
-        self.had_company = charge.has_company
+        self.had_foreign_processes = charge.has_foreign_processes
         self._add_busy(reading, charge.busy, charge.part, timeline)
         for metric, spans in charge.spans.items():
             self.totals.setdefault(metric, Total()).add(spans, reading.spans[metric][-1].end)
         self.gap_causes.update(charge.causes)
-        self.power_doubt += charge.power_doubt
+        self.power_error += charge.power_error
         if reading.clock:
             self.throttling = self.throttling.after(reading.clock, reading.time, timeline)
         if charge.memory:
@@ -146,9 +146,9 @@ class Holding:
             taken = total.rewind(time) if with_power or metric != "power" else ()
             if taken and metric == "utilization":
                 self.minutes = with_spans(self.minutes, taken, sign=-1)
-                self.course.add(taken, sign=-1)
+                self.steps.add(taken, sign=-1)
         if with_power:
-            self.course.end_level(time)
+            self.steps.end_level(time)
         if self.idle_since is not None and self.idle_since >= time:
             self.idle_since = None
         if self.mostly_idle and self.mostly_idle.since >= time:
@@ -168,9 +168,9 @@ class Holding:
     def end_idle_time(self) -> None:
         self.idle_since = self.mostly_idle = None
 
-    def _add_busy(self, reading: Reading, busy: Busy, part: Part, timeline: Timeline) -> None:
+    def _add_busy(self, reading: Reading, busy: Busy, part: BusyShare, timeline: ProcessTimeline) -> None:
         self.unsplit_seconds += busy.unsplit_seconds
-        self.busy_doubt += busy.doubt
+        self.busy_error += busy.error
         if busy.reason and (busy.dropped or not reading.spans.get("utilization")):
             self.gap_causes["utilization"] = busy.reason
         if busy.dropped:
@@ -187,9 +187,9 @@ class Holding:
         amount, seconds = integral(busy.spans)
         self.by_process = self.by_process or (part.by_process and part.fraction != 1)
         self.minutes = with_spans(self.minutes, busy.spans)
-        self.course.add_batch(busy.spans, amount, seconds)
+        self.steps.add_batch(busy.spans, amount, seconds)
         if busy.reason:
-            self.doubts[busy.reason] = self.doubts.get(busy.reason, 0.0) + seconds
+            self.flagged_seconds[busy.reason] = self.flagged_seconds.get(busy.reason, 0.0) + seconds
         unmeasured = timeline.worked_between(after, busy.spans[-1].end) - seconds
         if batch[0].start - after > LONGEST_GAP_SECONDS or unmeasured > LONGEST_GAP_SECONDS:
             self.end_idle_time()
@@ -204,14 +204,14 @@ class Holding:
         elif self.idle_since is None:
             self.idle_since = start
 
-    def _add_memory(self, look: MemoryLook, time: float, timeline: Timeline) -> None:
+    def _add_memory(self, look: MemoryLook, time: float, timeline: ProcessTimeline) -> None:
         self.baseline = look.baseline
         # What is seen only once may be too brief to count as a peak.
-        if look.doubt and (look.mib is not None or self.peak.why_unknown == look.doubt):
-            self.peak.distrust(look.doubt)
+        if look.flag and (look.mib is not None or self.peak.why_unknown == look.flag):
+            self.peak.set_flag(look.flag)
         if look.mib is None:
             self.peak.miss(look.why_unknown)
-            self.course.end_level(time)
+            self.steps.end_level(time)
         else:
             self.peak.see(look.mib, time, timeline)
-            self.course.see(look.mib, time)
+            self.steps.see(look.mib, time)

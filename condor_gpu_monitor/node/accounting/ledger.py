@@ -14,7 +14,7 @@ from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.charge import charge_of
 from condor_gpu_monitor.node.accounting.holding import Holding
 from condor_gpu_monitor.node.accounting.limits import STALL_SECONDS
-from condor_gpu_monitor.node.accounting.ownership import Observation, stake_of
+from condor_gpu_monitor.node.accounting.ownership import Observation, ownership_of
 from condor_gpu_monitor.node.accounting.timeline import clip
 from condor_gpu_monitor.node.accounting.totals import integral
 
@@ -38,7 +38,7 @@ class Ledger:
     def bind(self, run: RunAccount, holding: Holding, device: Device) -> None:
         """Start charging `holding` from `device`, and catch up with the readings that it missed."""
         holding.bind(device)
-        self._runs[run.claim.run] = run
+        self._runs[run.identity.run] = run
         self._holders.setdefault(device.id, []).append((run, holding))
         run.note_silence(*self._last_silence)
         self._catch_up(run, holding, 0.0)
@@ -64,8 +64,8 @@ class Ledger:
             self._charge_afresh(run, time, with_power=False)
 
     def release(self, run: RunAccount) -> None:
-        if self._runs.get(run.claim.run) is run:
-            del self._runs[run.claim.run]
+        if self._runs.get(run.identity.run) is run:
+            del self._runs[run.identity.run]
         for device_id in [holding.device.id for holding in run.holdings if holding.device]:
             others = [pair for pair in self._holders.pop(device_id, ()) if pair[0] is not run]
             if others:
@@ -74,17 +74,17 @@ class Ledger:
     def holders(self, device_id: str) -> list[RunAccount]:
         return [run for run, _ in self._holders.get(device_id, ())]
 
-    def stray_pids(self, device_id: str) -> set[int]:
+    def wrong_gpu_pids(self, device_id: str) -> set[int]:
         """The processes in the device's last reading whose runs were given other GPUs."""
         history = self._history.get(device_id)
-        return {process.pid for _, process in self._strays(history[-1])} if history else set()
+        return {process.pid for _, process in self._on_wrong_gpu(history[-1])} if history else set()
 
     def expectations(self, device_ids: Iterable[str], tolerance: float) -> dict[str, tuple[float, float]]:
         """By device, its utilization so far and the busy seconds that would move that by `tolerance`."""
         found = {}
         for device_id in device_ids:
             holders = self._holders.get(device_id)
-            if self.stray_pids(device_id):
+            if self.wrong_gpu_pids(device_id):
                 continue
             if not holders:
                 found[device_id] = 0.0, float("inf")
@@ -115,8 +115,8 @@ class Ledger:
             history.popleft()
         for run, holding in self._holders.get(reading.device_id, ()):
             self._charge(run, holding, seen, previous)
-        for run, process in self._strays(seen):
-            self._charge_stray(run, process, reading)
+        for run, process in self._on_wrong_gpu(seen):
+            self._charge_wrong_gpu(run, process, reading)
 
     def _note_look(self, time: float) -> None:
         last, self._last_look = self._last_look, max(time, self._last_look or time)
@@ -140,7 +140,7 @@ class Ledger:
     def _charge(
         self, run: RunAccount, holding: Holding, seen: Observation, previous: Observation | None
     ) -> None:
-        reading, timeline, start = seen.reading, run.timeline, run.claim.start
+        reading, timeline, start = seen.reading, run.timeline, run.identity.start
         now = reading.time
         if now < start:
             holding.note_before_start(reading)
@@ -155,15 +155,15 @@ class Ledger:
             return
         before = previous.reading if previous else None
         since = max((before or reading).time, start)
-        rivals = [
-            other.claim
+        other_runs = [
+            other.identity
             for other, _ in self._holders[reading.device_id]
             if other is not run and other.timeline.lives_between(since, now)
         ]
-        stake = stake_of(seen, previous, run.claim, rivals, holding.had_company)
-        holding.add(reading, charge_of(reading, before, stake, timeline, holding), timeline)
+        ownership = ownership_of(seen, previous, run.identity, other_runs, holding.had_foreign_processes)
+        holding.add(reading, charge_of(reading, before, ownership, timeline, holding), timeline)
 
-    def _strays(self, seen: Observation) -> list[tuple[RunAccount, GpuProcess]]:
+    def _on_wrong_gpu(self, seen: Observation) -> list[tuple[RunAccount, GpuProcess]]:
         """The processes of living runs that don't hold this device."""
         found = []
         for process in seen.reading.processes or ():
@@ -173,14 +173,14 @@ class Ledger:
                 found.append((run, process))
         return found
 
-    def _charge_stray(self, run: RunAccount, process: GpuProcess, reading: Reading) -> None:
+    def _charge_wrong_gpu(self, run: RunAccount, process: GpuProcess, reading: Reading) -> None:
         busy, _ = integral(clip(reading.spans.get("utilization", ()), run.timeline.working(), 0.0))
         weights = sum(other.busy or 0.0 for other in reading.processes or ())
         # Where the driver can't tell, a context on a GPU that others use too proves nothing.
         alone = all(other.pid == process.pid or other.memory == 0 for other in reading.processes or ())
         fraction = (process.busy or 0.0) / weights if weights else float(alone)
         if busy * fraction:
-            run.note_stray(busy * fraction, reading.time)
+            run.note_wrong_gpu(busy * fraction, reading.time)
 
 
 def _may_hold(run: RunAccount, device_id: str) -> bool:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from condor_gpu_monitor.common.model import Reading
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.node.accounting.limits import BLIND_SECONDS, PEAK_SECONDS
-from condor_gpu_monitor.node.accounting.ownership import Stake, total_memory
-from condor_gpu_monitor.node.accounting.timeline import Timeline
+from condor_gpu_monitor.node.accounting.ownership import Ownership, total_memory
+from condor_gpu_monitor.node.accounting.timeline import ProcessTimeline
 
 # Memory of no process that grows by more than this is managed memory, not the driver's bookkeeping.
 _DRIFT = 64.0
@@ -18,17 +18,17 @@ class MemoryLook(NamedTuple):
     mib: float | None
     baseline: float | None  # memory that the device shows for no process, and that can't be the run's
     why_unknown: str | None = None
-    doubt: str | None = None  # memory was seen that may or may not be the run's
+    flag: str | None = None  # memory was seen that may or may not be the run's
 
 
 def memory_of(
-    reading: Reading, before: Reading | None, stake: Stake, known: float | None, idle: float
+    reading: Reading, before: Reading | None, ownership: Ownership, known: float | None, idle: float
 ) -> MemoryLook:
     """The run's memory in one reading.
 
     `known` is the baseline so far. Up to `idle` MiB that belong to no process count as the driver's own.
     """
-    parties, unlisted, steady = stake.parties, reading.unlisted_memory(), reading.is_steady(before)
+    owners, unlisted, steady = ownership.owners, reading.unlisted_memory(), reading.is_steady(before)
     baseline = known
     if unlisted is not None:
         includes_reserve = reading.source == "nvml" and "memory_reserved" not in reading.gauges
@@ -37,21 +37,23 @@ def memory_of(
         elif known is None and (unlisted <= idle or includes_reserve):
             baseline, known = unlisted, unlisted if steady else None
 
-    if any(process.memory != 0 for process in parties.unsure):
-        return MemoryLook(None, known, Reason.SHARED, doubt=Reason.SHARED)
-    mib = None if reading.processes is None else total_memory(parties.ours)
-    used, foreign = reading.gauges.get("memory_used"), total_memory(parties.foreign)
-    doubt = None
-    if reading.memory_holds_cache or stake.has_rivals or stake.foreign_changed:
+    if any(process.memory != 0 for process in owners.unsure):
+        return MemoryLook(None, known, Reason.SHARED, flag=Reason.SHARED)
+    mib = None if reading.processes is None else total_memory(owners.ours)
+    used, foreign = reading.gauges.get("memory_used"), total_memory(owners.foreign)
+    flag = None
+    if reading.memory_holds_cache or ownership.has_other_runs or ownership.foreign_changed:
         pass  # only the processes' own figures count
-    elif parties.foreign and (stake.has_newcomers or baseline is None):
+    elif owners.foreign and (ownership.has_newer_foreign or baseline is None):
         # Managed memory is in no process's figure, and here it may be anyone's.
         if steady and (unlisted or 0.0) - (baseline or 0.0) > _DRIFT:
-            doubt = Reason.SHARED
+            flag = Reason.SHARED
     elif used is not None and foreign is not None:
         mib = max(used - foreign - (baseline or 0.0), mib or 0.0)
-    cause = Reason.SHARED if stake.has_rivals and reading.processes is None else Reason.NO_MEMORY_FIGURE
-    return MemoryLook(mib, known, reading.reasons.get("memory_used", cause) if mib is None else None, doubt)
+    cause = (
+        Reason.SHARED if ownership.has_other_runs and reading.processes is None else Reason.NO_MEMORY_FIGURE
+    )
+    return MemoryLook(mib, known, reading.reasons.get("memory_used", cause) if mib is None else None, flag)
 
 
 class Peak:
@@ -65,11 +67,11 @@ class Peak:
         self.seen_at = 0.0
         self.longest_gap = 0.0  # in seconds of work
         self.why_unknown: str | None = None  # why the looks since `seen_at` have failed
-        self.doubt: str | None = None  # why it may be too low, for good
+        self.flag: str | None = None  # why it may be too low, for good
 
-    def see(self, mib: float | None, time: float, timeline: Timeline) -> None:
+    def see(self, mib: float | None, time: float, timeline: ProcessTimeline) -> None:
         """Record a reading of the memory. None means that it is unchanged."""
-        self.doubt, self.longest_gap = self.doubt_at(time, timeline), self.gap_at(time, timeline)
+        self.flag, self.longest_gap = self.flag_at(time, timeline), self.gap_at(time, timeline)
         self.seen_at, self.why_unknown = max(self.seen_at, time), None
         if mib is not None and (self.mib is None or mib > self.mib):
             self.mib = mib
@@ -77,10 +79,10 @@ class Peak:
     def miss(self, cause: str | None) -> None:
         self.why_unknown = cause
 
-    def distrust(self, reason: str) -> None:
-        self.doubt = self.doubt or reason
+    def set_flag(self, reason: str) -> None:
+        self.flag = self.flag or reason
 
-    def gap_at(self, time: float, timeline: Timeline) -> float:
+    def gap_at(self, time: float, timeline: ProcessTimeline) -> float:
         """The longest gap between readings up to `time`, in seconds of work.
 
         Those within PEAK_SECONDS don't count.
@@ -89,7 +91,7 @@ class Peak:
             return self.longest_gap
         return max(self.longest_gap, timeline.worked_between(self.seen_at, time))
 
-    def doubt_at(self, time: float, timeline: Timeline) -> str | None:
-        if self.doubt or self.gap_at(time, timeline) <= BLIND_SECONDS:
-            return self.doubt
+    def flag_at(self, time: float, timeline: ProcessTimeline) -> str | None:
+        if self.flag or self.gap_at(time, timeline) <= BLIND_SECONDS:
+            return self.flag
         return self.why_unknown or Reason.PARTIAL

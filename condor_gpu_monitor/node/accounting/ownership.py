@@ -12,29 +12,29 @@ OURS, FOREIGN, UNSURE = "ours", "foreign", "unsure"
 _UNTRACED = Origin()
 
 
-def evidence(origin: Origin, claim: RunIdentity) -> str:
+def evidence(origin: Origin, identity: RunIdentity) -> str:
     """Whether a process is the run's: OURS, FOREIGN or UNSURE. It is foreign only on evidence."""
     if origin.run is not None:
-        return OURS if origin.run == claim.run else FOREIGN
-    if origin.container and claim.container:
-        return OURS if origin.container == claim.container else FOREIGN
-    if origin.started is not None and origin.started < claim.start:
+        return OURS if origin.run == identity.run else FOREIGN
+    if origin.container and identity.container:
+        return OURS if origin.container == identity.container else FOREIGN
+    if origin.started is not None and origin.started < identity.start:
         return FOREIGN
-    if origin.uid is not None and claim.uid is not None and origin.uid != claim.uid:
+    if origin.uid is not None and identity.uid is not None and origin.uid != identity.uid:
         return FOREIGN
     return UNSURE
 
 
-def verdict(origin: Origin, claim: RunIdentity, rivals: Iterable[RunIdentity]) -> str:
+def verdict(origin: Origin, identity: RunIdentity, other_runs: Iterable[RunIdentity]) -> str:
     """As `evidence`, but a process that none of the device's other runs can own is this run's."""
-    ours = evidence(origin, claim)
+    ours = evidence(origin, identity)
     if ours != UNSURE:
         return ours
-    theirs = {evidence(origin, rival) for rival in rivals}
+    theirs = {evidence(origin, other_run) for other_run in other_runs}
     return FOREIGN if OURS in theirs else UNSURE if UNSURE in theirs else OURS
 
 
-class Parties(NamedTuple):
+class ProcessesByOwner(NamedTuple):
     """A device's processes, sorted by whether they are one run's."""
 
     ours: list[GpuProcess]
@@ -46,20 +46,20 @@ class Parties(NamedTuple):
 def sort_processes(
     processes: Sequence[GpuProcess],
     origins: Mapping[int, Origin],
-    claim: RunIdentity,
-    rivals: Sequence[RunIdentity],
-) -> Parties:
-    parties = Parties([], [], [], [])
-    groups = {OURS: parties.ours, FOREIGN: parties.foreign, UNSURE: parties.unsure}
+    identity: RunIdentity,
+    other_runs: Sequence[RunIdentity],
+) -> ProcessesByOwner:
+    owners = ProcessesByOwner([], [], [], [])
+    groups = {OURS: owners.ours, FOREIGN: owners.foreign, UNSURE: owners.unsure}
     for process in processes:
         origin = origins.get(process.pid, _UNTRACED)
-        groups[verdict(origin, claim, rivals)].append(process)
+        groups[verdict(origin, identity, other_runs)].append(process)
         if origin.mps_server:
-            parties.mps_servers.append(process)
-    return parties
+            owners.mps_servers.append(process)
+    return owners
 
 
-class Part(NamedTuple):
+class BusyShare(NamedTuple):
     """A run's fraction of a device's busy time, or the reason that it has none."""
 
     fraction: float | None
@@ -69,36 +69,36 @@ class Part(NamedTuple):
     unsampled: bool = False  # no sample caught any of the processes, so this is a guess
 
 
-WHOLE, NOTHING = Part(1.0), Part(0.0)
+WHOLE, NOTHING = BusyShare(1.0), BusyShare(0.0)
 
 
-def busy_part(parties: Parties, has_rivals: bool) -> Part:
-    ours, foreign, unsure, servers = parties
+def busy_part(owners: ProcessesByOwner, has_other_runs: bool) -> BusyShare:
+    ours, foreign, unsure, servers = owners
     if not foreign and not unsure:
-        # With no process listed, the work of one too short to be seen may be a rival's.
-        return WHOLE if ours or not has_rivals else Part(None, Reason.SHARED, vacant=True)
+        # With no process listed, the work of one too short to be seen may be another run's.
+        return WHOLE if ours or not has_other_runs else BusyShare(None, Reason.SHARED, vacant=True)
 
     everyone = (*ours, *foreign, *unsure)
     if servers or any(process.mps_client for process in everyone):
         # The driver charges all clients' work to the server, so it is ours only if all clients are.
         ours, foreign, unsure = ([p for p in group if p not in servers] for group in (ours, foreign, unsure))
         if not foreign and not unsure:
-            return WHOLE if ours else Part(None, Reason.MPS) if has_rivals else WHOLE
+            return WHOLE if ours else BusyShare(None, Reason.MPS) if has_other_runs else WHOLE
         if any(process.mps_client for process in (*ours, *unsure)) or (
             ours and not any(process.mps_client for process in foreign)
         ):
-            return Part(None, Reason.MPS)
+            return BusyShare(None, Reason.MPS)
         foreign = [*foreign, *servers]
 
     if any(process.busy is None for process in everyone):
-        return Part(None, Reason.SHARED) if ours or unsure else NOTHING
+        return BusyShare(None, Reason.SHARED) if ours or unsure else NOTHING
     if any(process.busy for process in unsure):
-        return Part(None, Reason.SHARED)
+        return BusyShare(None, Reason.SHARED)
     own = sum(process.busy or 0.0 for process in ours)
     others = sum(process.busy or 0.0 for process in foreign)
     if others:
-        return Part(own / (own + others), by_process=True)
-    return WHOLE if own else Part(None if has_rivals else 1.0, unsampled=True)
+        return BusyShare(own / (own + others), by_process=True)
+    return WHOLE if own else BusyShare(None if has_other_runs else 1.0, unsampled=True)
 
 
 class Observation(NamedTuple):
@@ -106,46 +106,52 @@ class Observation(NamedTuple):
     origins: Mapping[int, Origin]
 
 
-class Stake(NamedTuple):
+class Ownership(NamedTuple):
     """What of one reading belongs to one run."""
 
-    part: Part
-    parties: Parties
-    has_rivals: bool  # other runs hold the device, or unknown processes may be on it
-    has_company: bool  # the last list of processes had others' in it
+    part: BusyShare
+    owners: ProcessesByOwner
+    has_other_runs: bool  # other runs hold the device, or unknown processes may be on it
+    has_foreign_processes: bool  # the last list of processes had others' in it
     foreign_changed: bool  # the foreign processes, or their memory, since the last reading
-    has_newcomers: bool  # foreign processes that are younger than the run
+    has_newer_foreign: bool  # foreign processes that are younger than the run
 
 
-def stake_of(
+def ownership_of(
     seen: Observation,
     previous: Observation | None,
-    claim: RunIdentity,
-    rivals: Sequence[RunIdentity],
-    had_company: bool,
-) -> Stake:
+    identity: RunIdentity,
+    other_runs: Sequence[RunIdentity],
+    had_foreign_processes: bool,
+) -> Ownership:
     reading, origins = seen
     processes = reading.processes or ()
-    parties = busy_parties = sort_processes(processes, origins, claim, rivals)
+    owners = busy_owners = sort_processes(processes, origins, identity, other_runs)
     foreign_changed = False
     if previous and (before := previous.reading.processes) and before != reading.processes:
-        earlier = sort_processes(before, previous.origins, claim, rivals)
-        foreign_changed = [p[:2] for p in earlier.foreign] != [p[:2] for p in parties.foreign]
+        earlier = sort_processes(before, previous.origins, identity, other_runs)
+        foreign_changed = [p[:2] for p in earlier.foreign] != [p[:2] for p in owners.foreign]
         listed = {process.pid for process in processes}
         gone = [p for p in before if p.pid not in listed and p.busy is None and p.memory != 0]
-        if gone and previous.reading.time >= claim.start and all(p.busy is None for p in processes):
+        if gone and previous.reading.time >= identity.start and all(p.busy is None for p in processes):
             # A process that has just left had its part in these spans.
-            busy_parties = sort_processes((*processes, *gone), {**previous.origins, **origins}, claim, rivals)
+            busy_owners = sort_processes(
+                (*processes, *gone), {**previous.origins, **origins}, identity, other_runs
+            )
     batch = reading.spans.get("utilization")
-    if batch and batch[0].start < claim.start and not rivals:
+    if batch and batch[0].start < identity.start and not other_runs:
         # The processes of the job before have ended, and their work lies before this run.
-        busy_parties = busy_parties._replace(foreign=[p for p in busy_parties.foreign if p.memory != 0])
-    if reading.processes is None and had_company:
-        return Stake(Part(None, Reason.SHARED), parties, True, True, foreign_changed, False)
-    has_company = bool(parties.foreign or parties.unsure)
-    has_newcomers = any((origins.get(p.pid, _UNTRACED).started or 0) >= claim.start for p in parties.foreign)
-    part = busy_part(busy_parties, bool(rivals))
-    return Stake(part, parties, bool(rivals), has_company, foreign_changed, has_newcomers)
+        busy_owners = busy_owners._replace(foreign=[p for p in busy_owners.foreign if p.memory != 0])
+    if reading.processes is None and had_foreign_processes:
+        return Ownership(BusyShare(None, Reason.SHARED), owners, True, True, foreign_changed, False)
+    has_foreign_processes = bool(owners.foreign or owners.unsure)
+    has_newer_foreign = any(
+        (origins.get(p.pid, _UNTRACED).started or 0) >= identity.start for p in owners.foreign
+    )
+    part = busy_part(busy_owners, bool(other_runs))
+    return Ownership(
+        part, owners, bool(other_runs), has_foreign_processes, foreign_changed, has_newer_foreign
+    )
 
 
 def total_memory(processes: Iterable[GpuProcess]) -> float | None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from condor_gpu_monitor.common.model import THROTTLES, Clock, Throttled
-from condor_gpu_monitor.node.accounting.timeline import Timeline
+from condor_gpu_monitor.common.model import THROTTLES, Clock, ThrottledFractions
+from condor_gpu_monitor.node.accounting.timeline import ProcessTimeline
 
 # A look says nothing about a longer gap before it.
-_LONGEST_STRETCH = 90.0
+_LONGEST_INTERVAL = 90.0
 # The look at a run's start shows the GPU before the job used it.
-_SHORTEST_STRETCH = 0.5
+_SHORTEST_INTERVAL = 0.5
 
 
 class Throttling(NamedTuple):
@@ -28,10 +28,10 @@ class Throttling(NamedTuple):
     clocked: float = 0.0  # those of heat and the brake for which the clock is known
     megacycles: float = 0.0  # in them
 
-    def after(self, clock: Clock, time: float, timeline: Timeline) -> Throttling:
-        seconds = timeline.worked_between(max(self.through, time - _LONGEST_STRETCH), time)
+    def after(self, clock: Clock, time: float, timeline: ProcessTimeline) -> Throttling:
+        seconds = timeline.worked_between(max(self.through, time - _LONGEST_INTERVAL), time)
         # Once the job has stopped, the GPU is idle, which says nothing of the time before.
-        if seconds < _SHORTEST_STRETCH or not timeline.worked_between(time - 0.01, time):
+        if seconds < _SHORTEST_INTERVAL or not timeline.worked_between(time - 0.01, time):
             return self
         is_hot = bool(clock.events & THROTTLES["throttle_thermal"])
         is_braked = not is_hot and bool(clock.events & THROTTLES["throttle_hardware"])
@@ -48,10 +48,10 @@ class Throttling(NamedTuple):
             self.megacycles + clocked * (clock.mhz or 0.0),
         )
 
-    def parts(self) -> Throttled | None:
+    def parts(self) -> ThrottledFractions | None:
         if not (self.heat or self.power_brake or self.power_cap):
             return None
-        return Throttled(
+        return ThrottledFractions(
             self.looks,
             self.heat / self.seconds,
             self.power_brake / self.seconds,

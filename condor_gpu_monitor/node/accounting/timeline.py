@@ -14,38 +14,38 @@ FOREVER = float("inf")
 # No reading reaches further back than this.
 _MEMORY = 120.0
 
-Stretch = tuple[float, float]
+Interval = tuple[float, float]
 
 
-def overlap(stretches: Iterable[Stretch], start: float, end: float) -> float:
+def overlap(intervals: Iterable[Interval], start: float, end: float) -> float:
     seconds = 0.0
-    for first, last in stretches:
+    for first, last in intervals:
         if first < end and start < last and start < end:
             seconds += (last if last < end else end) - (first if first > start else start)
     return seconds
 
 
-def clip(spans: Iterable[Span], stretches: Sequence[Stretch], after: float) -> list[Span]:
-    """The parts of `spans` that lie in `stretches`, from `after` on."""
+def clip(spans: Iterable[Span], intervals: Sequence[Interval], after: float) -> list[Span]:
+    """The parts of `spans` that lie in `intervals`, from `after` on."""
     return [
         Span(max(start, first, after), min(end, last), value)
         for start, end, value in spans
-        for first, last in stretches
+        for first, last in intervals
         if min(end, last) > max(start, first, after)
     ]
 
 
-class Timeline:
+class ProcessTimeline:
     def __init__(self, start: float) -> None:
-        self.stretches: list[Stretch] = [(start, FOREVER)]
-        self.suspensions: list[Stretch] = []  # each lies within a stretch
-        # Of the stretches and the suspensions that are too old to be kept.
+        self.intervals: list[Interval] = [(start, FOREVER)]
+        self.suspensions: list[Interval] = []  # each lies within an interval
+        # Of the intervals and the suspensions that are too old to be kept.
         self.earlier_seconds = self.earlier_suspended = 0.0
 
     @property
     def end(self) -> float | None:
         """When the run's process exited. None while it lives, suspended or not."""
-        end = self.stretches[-1][1]
+        end = self.intervals[-1][1]
         return None if end == FOREVER else end
 
     @property
@@ -57,22 +57,22 @@ class Timeline:
 
         `resume`, `suspend` and `unsuspend` return the same.
         """
-        start = self.stretches[-1][0]
+        start = self.intervals[-1][0]
         time = max(time, start)
-        self.stretches[-1] = start, time
+        self.intervals[-1] = start, time
         self.suspensions = [(first, min(last, time)) for first, last in self.suspensions if first < time]
         return time
 
     def resume(self, time: float) -> float:
         if self.end is None:
             self.stop(time)
-        time = max(time, self.stretches[-1][1])
-        self.stretches.append((time, FOREVER))
-        self.earlier_seconds += _forget(self.stretches, time)
+        time = max(time, self.intervals[-1][1])
+        self.intervals.append((time, FOREVER))
+        self.earlier_seconds += _forget(self.intervals, time)
         return time
 
     def suspend(self, time: float) -> float:
-        time = max(time, self.stretches[-1][0], *[last for _, last in self.suspensions[-1:]])
+        time = max(time, self.intervals[-1][0], *[last for _, last in self.suspensions[-1:]])
         self.suspensions.append((time, FOREVER))
         self.earlier_suspended += _forget(self.suspensions, time)
         return time
@@ -82,11 +82,11 @@ class Timeline:
         self.suspensions[-1] = start, max(time, start)
         return max(time, start)
 
-    def working(self) -> Sequence[Stretch]:
+    def working(self) -> Sequence[Interval]:
         if not self.suspensions:
-            return self.stretches
+            return self.intervals
         found = []
-        for start, end in self.stretches:
+        for start, end in self.intervals:
             for first, last in self.suspensions:
                 if start <= first < end:
                     found.append((start, first))
@@ -95,10 +95,10 @@ class Timeline:
         return [(start, end) for start, end in found if start < end]
 
     def lives_between(self, start: float, end: float) -> bool:
-        return any(first <= end and start <= last for first, last in self.stretches)
+        return any(first <= end and start <= last for first, last in self.intervals)
 
     def lived_until(self, time: float) -> float:
-        return self.earlier_seconds + overlap(self.stretches, -FOREVER, time)
+        return self.earlier_seconds + overlap(self.intervals, -FOREVER, time)
 
     def suspended_until(self, time: float) -> float:
         return self.earlier_suspended + overlap(self.suspensions, -FOREVER, time)
@@ -110,10 +110,10 @@ class Timeline:
         return overlap(self.working(), start, end)
 
 
-def _forget(stretches: list[Stretch], now: float) -> float:
+def _forget(intervals: list[Interval], now: float) -> float:
     """Drop the intervals that no reading can reach any more, and return their seconds."""
     seconds = 0.0
-    while stretches[0][1] < now - _MEMORY:
-        start, end = stretches.pop(0)
+    while intervals[0][1] < now - _MEMORY:
+        start, end = intervals.pop(0)
         seconds += end - start
     return seconds

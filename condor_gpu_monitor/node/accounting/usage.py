@@ -13,13 +13,13 @@ from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.energy import carry_forward
 from condor_gpu_monitor.node.accounting.holding import Holding
 from condor_gpu_monitor.node.accounting.ownership import sum_if_known
-from condor_gpu_monitor.node.accounting.timeline import Timeline
+from condor_gpu_monitor.node.accounting.timeline import ProcessTimeline
 from condor_gpu_monitor.node.accounting.totals import recent_mean
 
-# A doubt of the driver's counts once it touches this part of the measured time.
-_DOUBTFUL_PART = 0.05
+# A quality flag of the driver's counts once it touches this part of the measured time.
+_FLAGGED_PART = 0.05
 # A library's start-up on the first GPU that it finds is less than this many seconds and this part of a run.
-_STRAY_SECONDS, _STRAY_PART = 0.1, 0.01
+_WRONG_GPU_SECONDS, _WRONG_GPU_PART = 0.1, 0.01
 
 
 class _Time(NamedTuple):
@@ -43,28 +43,28 @@ def usage_of(run: RunAccount, now: float) -> RunUsage:
     times = [_time_of(holding, timeline, now) for holding in run.holdings]
     devices = tuple(_device_usage(run, holding, time, until) for holding, time in zip(run.holdings, times))
     idle = [_may_be_idle(run, holding, until) for holding in run.holdings]
-    strays = run.stray_seconds > _STRAY_SECONDS + _STRAY_PART * seconds
+    used_wrong_gpu = run.wrong_gpu_seconds > _WRONG_GPU_SECONDS + _WRONG_GPU_PART * seconds
     # The average of the GPUs that it left alone would call a working job idle.
-    average = None if strays else sum_if_known(device.average for device in devices)
+    average = None if used_wrong_gpu else sum_if_known(device.average for device in devices)
     peaks = [device.memory for device in devices]
     due = sum(time.due for time in times)
     recent = sum_if_known(recent_mean(holding.minutes, until) for holding in run.holdings)
     return RunUsage(
-        start=run.claim.start,
+        start=run.identity.start,
         seconds=seconds,
         final=timeline.end is not None and not run.is_checkpointing,
         average=average,
         memory=None if None in peaks else max(peak or 0.0 for peak in peaks),
         recent=None if average is None else recent,
         counters={
-            name: None if strays else sum_if_known(device.counters.get(name) for device in devices)
+            name: None if used_wrong_gpu else sum_if_known(device.counters.get(name) for device in devices)
             for name in JOB_COUNTERS
         },
         energy=sum_if_known(device.energy for device in devices),
         idle_seconds=None if average is None else sum(time.idle for time in times),
         coverage=min(1.0, sum(time.measured for time in times) / due) if due else 0.0,
         idle_since=_idle_since(run) if average is not None and all(idle) else None,
-        reason=Reason.WRONG_GPU if strays else _worst_reason(devices, run.marks),
+        reason=Reason.WRONG_GPU if used_wrong_gpu else _worst_reason(devices, run.marks),
         devices=devices,
         suspended_seconds=timeline.suspended_until(until),
         mostly_idle=[
@@ -82,7 +82,7 @@ def is_awaited(holding: Holding, worked: float, now: float) -> bool:
     )
 
 
-def _time_of(holding: Holding, timeline: Timeline, now: float) -> _Time:
+def _time_of(holding: Holding, timeline: ProcessTimeline, now: float) -> _Time:
     total, worked = holding.total("utilization"), timeline.worked_until(now)
     waiting = is_awaited(holding, worked, now)
     due = worked - timeline.worked_between(total.through, now) if waiting else worked
@@ -97,9 +97,9 @@ def _device_usage(run: RunAccount, holding: Holding, time: _Time, until: float) 
     share = holding.share * (device.share if device else 1.0)
     average = min(1.0, time.busy / time.measured) if time.measured > 0 else None
     reasons = _average_reasons(holding, time, run.unseen_seconds)
-    doubt = peak.doubt_at(until, timeline)
-    if peak.mib is None or doubt:
-        reasons.append((peak.why_unknown or Reason.NOT_MEASURED) if peak.mib is None else doubt or "")
+    flag = peak.flag_at(until, timeline)
+    if peak.mib is None or flag:
+        reasons.append((peak.why_unknown or Reason.NOT_MEASURED) if peak.mib is None else flag or "")
     main_reason = reasons[0] if reasons else None
 
     counters = {}
@@ -147,10 +147,10 @@ def _average_reasons(holding: Holding, time: _Time, unseen_seconds: float) -> li
     cause, reasons = holding.gap_causes.get("utilization"), []
     if time.measured <= 0:
         reasons.append(cause or Reason.NOT_MEASURED)
-    elif time.due - time.measured + holding.busy_doubt + unseen_seconds > limits.average_slack(time.due):
+    elif time.due - time.measured + holding.busy_error + unseen_seconds > limits.average_slack(time.due):
         reasons += [cause or Reason.PARTIAL, Reason.PARTIAL]
-    doubts = holding.doubts.items()
-    return reasons + [doubt for doubt, seconds in doubts if seconds > _DOUBTFUL_PART * time.measured]
+    flagged = holding.flagged_seconds.items()
+    return reasons + [flag for flag, seconds in flagged if seconds > _FLAGGED_PART * time.measured]
 
 
 def _energy(run: RunAccount, holding: Holding, until: float, trusts_last_power: bool) -> float | None:
@@ -158,7 +158,7 @@ def _energy(run: RunAccount, holding: Holding, until: float, trusts_last_power: 
     timeline, power = run.timeline, holding.total("power")
     if power.seconds <= 0:
         return None
-    joules, doubt = power.amount, holding.power_doubt + run.unseen_seconds
+    joules, error = power.amount, holding.power_error + run.unseen_seconds
     lived = timeline.lived_until(until)
     awaited = lived - timeline.lived_until(min(power.through, until))
     if 0 < awaited <= limits.ENERGY_LAG_SECONDS and holding.health == OK:
@@ -166,12 +166,12 @@ def _energy(run: RunAccount, holding: Holding, until: float, trusts_last_power: 
         carried = carry_forward(power, busy, (), timeline, until)
         as_expected = max(0.0, holding.as_expected_at - max(power.through, busy.through))
         unknown = 0.0 if trusts_last_power else carried.unknown - as_expected - limits.look_lag(lived)
-        doubt += carried.doubt + max(0.0, unknown)
+        error += carried.error + max(0.0, unknown)
         joules += carried.watts * awaited
     else:
         awaited = 0.0
     missing = max(0.0, lived - power.seconds - awaited)
-    if doubt + missing > limits.energy_slack(lived):
+    if error + missing > limits.energy_slack(lived):
         return None
     return joules + missing * power.amount / power.seconds
 
@@ -180,7 +180,7 @@ def _may_be_idle(run: RunAccount, holding: Holding, now: float) -> bool:
     """Whether the job's program runs, works on no other job's GPU, and has this device measured."""
     return (
         not (run.timeline.suspended or run.is_checkpointing)
-        and now - (run.strayed_at or -now) > LONGEST_GAP_SECONDS
+        and now - (run.wrong_gpu_at or -now) > LONGEST_GAP_SECONDS
         and now - holding.total("utilization").through <= LONGEST_GAP_SECONDS
         and holding.health == OK
     )
@@ -188,7 +188,7 @@ def _may_be_idle(run: RunAccount, holding: Holding, now: float) -> bool:
 
 def _idle_since(run: RunAccount) -> float | None:
     starts = [holding.idle_since for holding in run.holdings if holding.idle_since is not None]
-    return max(run.strayed_at or 0.0, *starts) if len(starts) == len(run.holdings) else None
+    return max(run.wrong_gpu_at or 0.0, *starts) if len(starts) == len(run.holdings) else None
 
 
 def _worst_reason(devices: Sequence[DeviceUsage], marks: Sequence[str]) -> str | None:

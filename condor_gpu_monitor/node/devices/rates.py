@@ -9,7 +9,7 @@ from collections.abc import Callable
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.common.model import Span
 
-# Beyond these the stretch is a gap: a mean over it would be charged to the wrong runs.
+# Beyond these the interval is a gap: a mean over it would be charged to the wrong runs.
 LONGEST_COUNTER_STEP = 12.0
 LONGEST_GAUGE_STEP = 2.5
 # A counter that has gone unread for this long is read at the next poll, which is still within its step.

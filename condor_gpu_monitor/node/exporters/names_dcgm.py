@@ -8,7 +8,6 @@ from typing import Any
 
 from condor_gpu_monitor.common.model import CHECKED_UP, METRICS
 from condor_gpu_monitor.node.exporters.series import Family, Value, current_metrics, nvidia_bus_id
-from condor_gpu_monitor.node.exporters.xid_texts import xid_text
 from condor_gpu_monitor.node.snapshot import DeviceEntry, Snapshot
 
 # By metric: the field, and the factor to its unit.
@@ -119,3 +118,37 @@ def _series(labels: dict[str, Any], metrics: dict[str, float], xids: list[int]) 
         yield Value(family, labels, metrics.get(name))
     for xid in xids[-1:]:
         yield Value(_XID, {**labels, "err_code": xid, "err_msg": xid_text(xid)}, xid)
+
+
+# What the better-known Xids mean.
+_XID_TEXTS = {
+    (8,): "the GPU stopped processing",
+    (11, 12, 25, 32): "a command stream was invalid or damaged",
+    (13, 69): "a kernel raised an exception",
+    (31,): "a kernel used a bad memory address",
+    (43,): "a program's fault stopped its work on the GPU",
+    (45,): "the driver cleaned up after a killed program or an earlier error",
+    (46,): "the GPU timed out",
+    (48,): "an uncorrected ECC error",
+    (61, 62): "an internal controller stopped",
+    (63,): "a faulty row or page of memory was marked for replacement",
+    (64,): "a faulty row or page of memory could not be replaced",
+    (68,): "the video decoder raised an exception",
+    (74, 136, *range(144, 151), 155): "an NVLink error",
+    (79,): "the GPU has fallen off the bus",
+    (92,): "many corrected ECC errors",
+    (94,): "a memory error that affected one program",
+    (95,): "a memory error that may affect every program",
+    (109,): "a context switch timed out",
+    (110,): "a security fault",
+    (119, 120): "the GPU's system processor failed or timed out",
+    (140,): "an ECC error from which the driver could not recover",
+    (143,): "the GPU failed to start",
+    (154,): "the driver asks for another recovery action",
+}
+
+
+def xid_text(xid: int) -> str:
+    return next(
+        (text for xids, text in _XID_TEXTS.items() if xid in xids), f"see NVIDIA's catalogue for Xid {xid}"
+    )

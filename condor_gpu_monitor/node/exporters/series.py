@@ -36,5 +36,5 @@ def nvidia_bus_id(pci_address: str | None) -> str | None:
 
 
 def valid_text(value: object) -> str:
-    """`value` without bytes that are not UTF-8, which a name may hold and no destination takes."""
+    """`value` as text, with escapes for the bytes that are not UTF-8, which no destination takes."""
     return str(value).encode(errors="backslashreplace").decode()

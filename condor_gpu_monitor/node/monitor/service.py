@@ -22,13 +22,13 @@ from condor_gpu_monitor.node.monitor.delivery.views import device_entries
 from condor_gpu_monitor.node.monitor.jobs import Jobs
 from condor_gpu_monitor.node.monitor.phase import Event, Phase, next_phase
 from condor_gpu_monitor.node.monitor.quarantine import SWITCH as HAS_QUARANTINE
+from condor_gpu_monitor.node.monitor.shutdown_handoff import on_termination, start_detached_monitor
 from condor_gpu_monitor.node.monitor.state import folder as state_dir
 from condor_gpu_monitor.node.monitor.state import saved as state
-from condor_gpu_monitor.node.monitor.state.keeper import Keeper
-from condor_gpu_monitor.node.monitor.successor import leave_successor, on_termination
-from condor_gpu_monitor.node.monitor.tracking.census import Census
+from condor_gpu_monitor.node.monitor.state.state_store import StateStore
 from condor_gpu_monitor.node.monitor.tracking.entries import run_entry
 from condor_gpu_monitor.node.monitor.tracking.missed_runs import MissedRuns
+from condor_gpu_monitor.node.monitor.tracking.process_scanner import ProcessScanner
 from condor_gpu_monitor.node.monitor.tracking.stale import Outsiders, StaleContexts
 from condor_gpu_monitor.node.monitor.tracking.startd import Startd
 from condor_gpu_monitor.node.monitor.tracking.starter import Starter
@@ -56,7 +56,7 @@ class Monitor:
     """
 
     def __init__(
-        self, log: Log, settings: Settings, config: NodeConfig, startd: ProcessId | None, is_successor: bool
+        self, log: Log, settings: Settings, config: NodeConfig, startd: ProcessId | None, is_detached: bool
     ) -> None:
         # Before the first thread starts.
         signals.hold(signal.SIGTERM)
@@ -67,10 +67,10 @@ class Monitor:
         self._inventory = Inventory(log, settings.device_map, startd.started if startd else clock.now())
         self._ledger, self._tracer = Ledger(), Tracer(startd.pid if startd else None, config.is_pilot)
         self._stale = StaleContexts(loop, log, self._tracer, self._ledger)
-        self._census = Census(loop, self._tracer)
+        self._process_scanner = ProcessScanner(loop, self._tracer)
         self._upgrade = UpgradeWatch()
         self._sampler = Sampler(loop, log, settings, self._inventory, self)
-        self._keeper = Keeper(loop, log, settings, required=startd is None)
+        self._state_store = StateStore(loop, log, settings, required=startd is None)
         self._phase = Phase.STARTING
         self._round_began = clock.now()
         self._wall_offset = clock.wall_offset()
@@ -79,10 +79,10 @@ class Monitor:
         self._route: Route | None = None
         self._quarantine: QuarantineController | None = None
         if self._startd:
-            self._serve(self._startd, is_successor)
+            self._serve(self._startd, is_detached)
         self._restore()
 
-    def _serve(self, startd: Startd, is_successor: bool) -> None:
+    def _serve(self, startd: Startd, is_detached: bool) -> None:
         loop, log = self._loop, self._log
         output = Output(loop, log)
         output.discard_half_ad()
@@ -90,12 +90,12 @@ class Monitor:
         self._route = route = choose_route(config.nested_scratch, as_root, self._settings.courier)
         self._writer = writer_for(route, loop, log, config)
         self._publisher = publisher = Publisher(loop, output, self._writer, config)
-        if is_successor:
+        if is_detached:
             log.problem("shutdown", "the startd is shutting down, and takes no more ads")
             publisher.take(StartdEvent.CRON_JOB_ENDED)
         startd.request_update = lambda slot: output.send("Update", cron.named(slot), "", update=True)
         self._missed_runs = MissedRuns(
-            loop, startd, self._inventory, lambda run: self._keeper.add_run(run, replace=False)
+            loop, startd, self._inventory, lambda run: self._state_store.add_run(run, replace=False)
         )
         self._slot_ads = SlotAds(output, startd, self._inventory)
         self._jobs = Jobs(
@@ -113,7 +113,7 @@ class Monitor:
         )
         if not config.is_true(HAS_QUARANTINE):
             state_dir.forget_xid_alarms(self._settings.state_dir)
-        elif not is_successor:
+        elif not is_detached:
             from condor_gpu_monitor.node.monitor.quarantine import controller
 
             self._quarantine = controller.QuarantineController(
@@ -135,7 +135,7 @@ class Monitor:
             self._loop.attempt(self._jobs.close)
             self._loop.attempt(self._writer.close)
         self._loop.attempt(self._save)
-        self._keeper.close()
+        self._state_store.close()
 
     def _terminate(self, sender: int) -> None:
         self._loop.stop()
@@ -146,7 +146,7 @@ class Monitor:
             self._jobs.republish()
             # The startd's SIGKILL may come before the save at our end.
             self._save()
-            leave_successor(self._startd.process)
+            start_detached_monitor(self._startd.process)
 
     def _reconfigure(self) -> None:
         """Restart if a reconfig has changed our settings.
@@ -166,7 +166,7 @@ class Monitor:
                 if self._quarantine:
                     self._quarantine.reconfigured()
 
-        startd.lane.submit("configuration", lambda: read_node_config(startd.config.local_name), compare)
+        startd.thread.submit("configuration", lambda: read_node_config(startd.config.local_name), compare)
 
     def _restart(self) -> None:
         self.wants_restart = True
@@ -220,13 +220,13 @@ class Monitor:
         self._ledger.forget_device(device_id)
 
     def poll_ended(self) -> None:
-        self._keeper.note_poll()
+        self._state_store.note_poll()
 
     def take_readings(self, readings: Sequence[Reading]) -> None:
         for reading in readings:
             origins = self._tracer.trace([process.pid for process in reading.processes or ()], reading.time)
             self._ledger.add(reading, origins)
-            self._census.follow(self._ledger.holders(reading.device_id))
+            self._process_scanner.follow(self._ledger.holders(reading.device_id))
         if self._jobs and (readings or not self._inventory.states):
             self._jobs.readings_added({reading.device_id for reading in readings})
             self._stale.look_up_owners(self._tracer.origins.values())
@@ -247,7 +247,7 @@ class Monitor:
         outsiders = self._outsiders(live, now)
         if self._quarantine:
             self._quarantine.round_ended({name: found.stale for name, found in outsiders.items()})
-        self._keeper.add_snapshot(self._snapshot(starters, outsiders, now))
+        self._state_store.add_snapshot(self._snapshot(starters, outsiders, now))
         self._round_began = now
         if (
             self._jobs
@@ -305,7 +305,7 @@ class Monitor:
             return
         # A second record of a run keeps the first one's dates.
         starter.recorded_offset = starter.recorded_offset or self._wall_offset
-        self._keeper.add_run(run_entry(starter, clock.now(), starter.recorded_offset), starter.key)
+        self._state_store.add_run(run_entry(starter, clock.now(), starter.recorded_offset), starter.key)
 
     def _save_soon(self) -> None:
         self._loop.soon("save", 0.05, self._save)
@@ -314,12 +314,12 @@ class Monitor:
         self._loop.cancel("save")
         inventory, starters = self._inventory, self._jobs.starters if self._jobs else ()
         parts = inventory.states.values(), starters, self._tracer.origins, self._stale.job_ids
-        self._keeper.save(state.encode(self._lifetime, clock.now(), inventory.not_before, *parts))
+        self._state_store.save(state.encode(self._lifetime, clock.now(), inventory.not_before, *parts))
 
     def _restore(self) -> None:
-        found = self._keeper.load(self._lifetime)
-        if self._jobs and self._keeper.last_saved:
-            self._missed_runs.look(self._keeper.last_saved - _HISTORY_SLACK)
+        found = self._state_store.load(self._lifetime)
+        if self._jobs and self._state_store.last_saved:
+            self._missed_runs.look(self._state_store.last_saved - _HISTORY_SLACK)
         if found is None:
             return
         saved, last_poll = found

@@ -12,7 +12,7 @@ from condor_gpu_monitor.common.host import proc, signals, system
 from condor_gpu_monitor.common.host.python import become, module_command
 from condor_gpu_monitor.common.model import ProcessId
 from condor_gpu_monitor.common.settings import Settings
-from condor_gpu_monitor.node.monitor.successor import inherited_startd
+from condor_gpu_monitor.node.monitor.shutdown_handoff import inherited_startd
 from condor_gpu_monitor.node.monitor.tracking.startd import find_startd, local_name
 from condor_gpu_monitor.node.runtime.log import Log
 from condor_gpu_monitor.node.startd.config import (
@@ -40,7 +40,7 @@ def run_without_arguments() -> int:
     startd = inherited or find_startd()
     if startd and os.environ.get(MODE_VARIABLE):
         _hold_signals()
-        return _run_monitor(_await_config(startd), startd, is_successor=inherited is not None)
+        return _run_monitor(_await_config(startd), startd, is_detached=inherited is not None)
 
     from condor_gpu_monitor.node.monitor.stock import StockMonitor
 
@@ -88,7 +88,7 @@ def _settings(config: NodeConfig, log: Log) -> Settings:
     return settings
 
 
-def _run_monitor(config: NodeConfig, startd: ProcessId | None, is_successor: bool = False) -> int:
+def _run_monitor(config: NodeConfig, startd: ProcessId | None, is_detached: bool = False) -> int:
     from condor_gpu_monitor.node.monitor.service import Monitor
 
     os.umask(0o022)
@@ -96,7 +96,7 @@ def _run_monitor(config: NodeConfig, startd: ProcessId | None, is_successor: boo
     settings = _settings(config, log)
     log.note("start", f"condor_gpu_monitor {__version__}, pid {os.getpid()}, {settings}")
     try:
-        monitor = Monitor(log, settings, config, startd, is_successor)
+        monitor = Monitor(log, settings, config, startd, is_detached)
         monitor.run()
     except Exception as error:
         # The startd shows a cron job's stderr to no one.

@@ -6,7 +6,7 @@ import os
 import re
 
 from condor_gpu_monitor.common.attributes.text import plain, quoted
-from condor_gpu_monitor.common.model import Job
+from condor_gpu_monitor.common.model import SlotJob
 
 # The untagged ad is merged first, so every tagged one overrides it.
 BASE_TAG = ""
@@ -14,7 +14,7 @@ ANY_GPU_JOB = "(TARGET.GPUs > 0 || size(TARGET.AssignedGPUs) > 0) && TARGET.Glob
 NO_SLOT = "false"
 
 
-def run_constraint(job: Job, job_start: int | None) -> str:
+def run_constraint(job: SlotJob, job_start: int | None) -> str:
     """A constraint that matches one run.
 
     Slot names are reused, and a job's runs and parallel nodes share its GlobalJobId.

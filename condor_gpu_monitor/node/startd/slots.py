@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from condor_gpu_monitor.common.model import Job
+from condor_gpu_monitor.common.model import SlotJob
 from condor_gpu_monitor.node.startd.config import NodeConfig
 from condor_gpu_monitor.node.startd.tools import ToolError, run_tool
 
@@ -29,7 +29,7 @@ _JSON_ATTRIBUTE = re.compile(r'^  "(\w+)": ', re.MULTILINE)
 class Slot(NamedTuple):
     name: str  # without the host
     assigned: str  # AssignedGPUs as the startd spells it
-    job: Job | None
+    job: SlotJob | None
     job_start: int | None
     starter_pid: int | None
     job_pid: int | None
@@ -157,7 +157,9 @@ def _slot(ad: Mapping[str, Any]) -> Slot:
     if _text(ad, "globaljobid"):
         user = _text(ad, "remoteuser") or _text(ad, "remoteowner")
         owner = user.rpartition("@")[0] or user
-        job = Job(_text(ad, "globaljobid"), _text(ad, "jobid"), owner, name, ad.get("backfillslot") is True)
+        job = SlotJob(
+            _text(ad, "globaljobid"), _text(ad, "jobid"), owner, name, ad.get("backfillslot") is True
+        )
     return Slot(
         name=name,
         assigned=_text(ad, "assignedgpus"),

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from condor_gpu_monitor.common.model import Job
+from condor_gpu_monitor.common.model import SlotJob
 from condor_gpu_monitor.node.startd.slots import split_ids
 from condor_gpu_monitor.node.startd.starter_files import parse_ad
 
@@ -21,7 +21,7 @@ _FIRST_TAIL = _LONGEST_LINE = 64 * 1024
 class EndedRun(NamedTuple):
     """A run on a GPU. Its times are whole Unix seconds."""
 
-    job: Job
+    job: SlotJob
     gpu_ids: list[str]
     start: int
     end: int
@@ -80,7 +80,7 @@ def _ended_run(ad: dict[str, Any], since: float) -> EndedRun | None:
     if exited < since - 1 or not (ad.get("jobpid") and exited - seconds <= start <= exited):
         return None
     slot, at, _ = str(ad.get("remotehost")).partition("@")
-    job = Job(
+    job = SlotJob(
         name, f"{ad.get('clusterid')}.{ad.get('procid')}", str(ad.get("owner")), slot if at else "slot1"
     )
     return EndedRun(job, split_ids(ids), start, exited)

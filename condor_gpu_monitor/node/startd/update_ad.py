@@ -28,8 +28,7 @@ def append(execute_dirs: Iterable[str], starter: int, nested: bool, text: str, c
 
 
 def _open_own_folder(slot_folder: str, nested: bool) -> int:
-    """Open the job's folder, following no link and entering no folder in which another user could plant one.
-    """
+    """Open the job's folder through no link, and no folder in which another user could plant one."""
     descriptor = os.open(slot_folder, FOLDER_ONLY)
     try:
         _check_own(descriptor)

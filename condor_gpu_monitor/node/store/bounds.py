@@ -37,7 +37,7 @@ class _Table(NamedTuple):
     name: str
     # It loses only whole periods of the next tier, so that a reader can tell which tier to use.
     step: int
-    # Short of room, each table keeps a stretch of time in proportion to this.
+    # Short of room, each table keeps a length of time in proportion to this.
     weight: int
 
 

@@ -47,7 +47,7 @@ class Moment(NamedTuple):
     samples: list[Sample]
 
 
-class RunRow(NamedTuple):
+class FinishedRun(NamedTuple):
     global_job_id: str
     start: int
     time: int
@@ -56,7 +56,7 @@ class RunRow(NamedTuple):
     replace: bool = True  # an earlier record of the same run
 
 
-class Sampler:
+class MomentBuilder:
     """Turns each snapshot into a `Moment`, which the store keeps."""
 
     def __init__(self) -> None:
@@ -95,7 +95,7 @@ def short_name(device: Mapping[str, Any]) -> str:
     return f"{device['index']}.{device['instance_id']}" if device["parent_id"] else str(device["index"])
 
 
-def finished_run(run: RunEntry, replace: bool = True, starter: str | None = None) -> RunRow:
+def finished_run(run: RunEntry, replace: bool = True, starter: str | None = None) -> FinishedRun:
     """The store's record of a run.
 
     `starter` names the run's starter process, by which a run is known again after a step of the clock.
@@ -104,7 +104,7 @@ def finished_run(run: RunEntry, replace: bool = True, starter: str | None = None
         text.encode(errors="backslashreplace").decode() for text in (run["global_job_id"], run["slot"])
     )
     entry = {**run, STARTER_FIELD: starter} if starter else run
-    return RunRow(name, _ms(run["start"]), _ms(run["end"] or run["start"]), slot, _json(entry), replace)
+    return FinishedRun(name, _ms(run["start"]), _ms(run["end"] or run["start"]), slot, _json(entry), replace)
 
 
 def _values(metrics: dict[str, float], memory_peak: float | None) -> list[int | None]:

@@ -185,9 +185,9 @@ class NodeHistory:
         values_only: bool = False,
     ) -> Iterator[Row]:
         tier, after, until = part
-        stretch = max(tier.period, MINUTES.period) * 30
+        batch_ms = max(tier.period, MINUTES.period) * 30
         while (first := self._first_after(tier, after)) <= until and first < END_OF_TIME:
-            after = min(until, first + stretch)
+            after = min(until, first + batch_ms)
             yield from rows.select(
                 self._connection,
                 tier,

@@ -15,7 +15,7 @@ from condor_gpu_monitor.node.store.rows import MS, SERIES, TIME, VALUES, Row, fi
 from condor_gpu_monitor.node.store.schema import COUNTERS, HOURS, SAMPLES, SCALES, Tier, period_end
 
 
-class Line(NamedTuple):
+class SampleLine(NamedTuple):
     time: float  # when its last sample ended
     seconds: float
     series: StoredSeries
@@ -51,7 +51,7 @@ def _names_job(text: str, job: JobEntry) -> bool:
     return text in (job["job_id"], job["global_job_id"], job["job_id"].partition(".")[0])
 
 
-class Selection:
+class SampleSelection:
     """The stored samples of some devices and jobs over a range of time."""
 
     def __init__(
@@ -91,7 +91,7 @@ class Selection:
         held = (job for series in self._series.values() for job in series.jobs)
         return bool(self.jobs) and not all(self._wants_jobs([job]) for job in held)
 
-    def lines(self, step: Tier, metrics: Sequence[str], *, peaks: bool = False) -> Iterator[Line]:
+    def lines(self, step: Tier, metrics: Sequence[str], *, peaks: bool = False) -> Iterator[SampleLine]:
         scales, end = [SCALES[metric] for metric in metrics], VALUES + len(metrics)
         order = {number: _order(series.device) for number, series in self._series.items()}
         found = self._history.rows(step, metrics, *self._range, self._series, values_only=not peaks)
@@ -101,7 +101,7 @@ class Selection:
             if peaks:
                 stored = [v if v is None or p is None or p < v else p for v, p in zip(stored, row[end:])]
             values = [v if v is None or scale == 1 else v / scale for v, scale in zip(stored, scales)]
-            yield Line(row[TIME] / 1000, row[MS] / 1000, self._series[row[SERIES]], values)
+            yield SampleLine(row[TIME] / 1000, row[MS] / 1000, self._series[row[SERIES]], values)
 
     def summaries(self, metrics: Sequence[str]) -> list[Summary]:
         by_device = self._by_device(self._history.rows(HOURS, metrics, *self._range, self._series))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import sqlite3
 import threading
@@ -12,12 +13,12 @@ from collections.abc import Callable
 from condor_gpu_monitor.common import sqlite
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import locks
+from condor_gpu_monitor.common.host.files import remove_file, replace_file
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node.snapshot import RunEntry, Snapshot
 from condor_gpu_monitor.node.store.bounds import Bounds
-from condor_gpu_monitor.node.store.entries import Moment, RunRow, Sampler, finished_run
+from condor_gpu_monitor.node.store.entries import FinishedRun, Moment, MomentBuilder, finished_run
 from condor_gpu_monitor.node.store.schema import FILE_NAME
-from condor_gpu_monitor.node.store.waiting import WaitingRuns
 from condor_gpu_monitor.node.store.writer import Writer, set_aside
 
 SNAPSHOTS_PER_WRITE = 3
@@ -27,6 +28,38 @@ MAX_WAITING_RUNS = 500
 _CLOSE_WAIT = 1.0
 # The store is copied to get away from a reader's lock, at most once in this many seconds.
 _COPY_INTERVAL = 60.0
+
+
+_WAITING_FILE = "waiting-runs.json"
+_WAITING_TYPES = [str, int, int, str, str, bool]
+
+
+class WaitingRuns:
+    """A file of the finished runs that the store can't take now, so that they outlast the monitor.
+
+    It raises nothing: the store's own fault is the one to report.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._path = os.path.join(folder, _WAITING_FILE)
+        self._kept: list[FinishedRun] = []
+
+    def read(self) -> list[FinishedRun]:
+        with contextlib.suppress(OSError, ValueError, TypeError), open(self._path, "rb") as file:
+            self._kept = [
+                FinishedRun(*row) for row in json.load(file) if list(map(type, row)) == _WAITING_TYPES
+            ]
+        return list(self._kept)
+
+    def keep(self, runs: list[FinishedRun]) -> None:
+        if runs == self._kept:
+            return
+        with contextlib.suppress(OSError):
+            if runs:
+                replace_file(self._path, json.dumps(runs).encode())
+            else:
+                remove_file(self._path)
+            self._kept = runs
 
 
 class Recorder:
@@ -41,7 +74,7 @@ class Recorder:
         self._waiting_file = WaitingRuns(settings.state_dir)
         self._bounds = Bounds.of(settings)
         self._report_problem = report_problem
-        self._sampler = Sampler()
+        self._sampler = MomentBuilder()
         self._snapshots_seen = 0
         self._writer: Writer | None = None
         self._next_copy = 0.0
@@ -49,7 +82,7 @@ class Recorder:
         self._lock = threading.Lock()  # held only to move items, never during I/O
         self._moments: list[Moment] = []
         self._runs = self._waiting_file.read() if settings.store else []
-        self._runs_in_hand: list[RunRow] = []  # while the thread writes them
+        self._runs_in_hand: list[FinishedRun] = []  # while the thread writes them
         self._file_lock = threading.Lock()
         self._refusal: str | None = None
         self._wake = threading.Event()
@@ -97,7 +130,7 @@ class Recorder:
             self._wake.set()
             self._thread.join(_CLOSE_WAIT)
 
-    def _queue(self, moments: list[Moment], runs: list[RunRow], *, first: bool = False) -> None:
+    def _queue(self, moments: list[Moment], runs: list[FinishedRun], *, first: bool = False) -> None:
         with self._lock:
             self._moments = moments + self._moments if first else self._moments + moments
             self._runs = (runs + self._runs if first else self._runs + runs)[-MAX_WAITING_RUNS:]

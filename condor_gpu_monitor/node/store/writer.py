@@ -12,7 +12,7 @@ from condor_gpu_monitor.common import sqlite
 from condor_gpu_monitor.common.host.files import rename_file
 from condor_gpu_monitor.node.store import rows
 from condor_gpu_monitor.node.store.bounds import Bounds, enforce
-from condor_gpu_monitor.node.store.entries import STARTER_FIELD, Moment, RunRow, Series
+from condor_gpu_monitor.node.store.entries import STARTER_FIELD, FinishedRun, Moment, Series
 from condor_gpu_monitor.node.store.schema import MIGRATIONS, MINUTES, SCALES, TIERS, Tier, period_end
 
 _METRICS = tuple(SCALES)
@@ -30,7 +30,7 @@ def _insertion(table: str, columns: Sequence[str]) -> str:
 _INSERT_SAMPLE = _insertion("samples", _SAMPLE_COLUMNS)
 
 
-def _is_same_run(run: RunRow, start: int, end: int, entry: str) -> bool:
+def _is_same_run(run: FinishedRun, start: int, end: int, entry: str) -> bool:
     """Whether a stored run of the same job and slot is `run`."""
     starters = [json.loads(text).get(STARTER_FIELD) for text in (run.entry, entry)]
     if all(starters):
@@ -73,7 +73,7 @@ class Writer:
         except FileNotFoundError:
             return True
 
-    def write(self, moments: Sequence[Moment], runs: Sequence[RunRow]) -> None:
+    def write(self, moments: Sequence[Moment], runs: Sequence[FinishedRun]) -> None:
         self._limit_log()
         connection = self._connection
         with sqlite.transaction(connection):
@@ -121,7 +121,7 @@ class Writer:
             _INSERT_SAMPLE, [(moment.time, self._series[s.series], s.ms, *s.values) for s in moment.samples]
         )
 
-    def _add_run(self, run: RunRow) -> None:
+    def _add_run(self, run: FinishedRun) -> None:
         execute = self._connection.execute
         query = "SELECT rowid, start, time, entry FROM runs WHERE global_job_id = ? AND slot = ?"
         others = execute(query, (run.global_job_id, run.slot)).fetchall()

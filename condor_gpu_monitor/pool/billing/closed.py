@@ -48,7 +48,7 @@ class StoredRate(Struct):
     grams_per_kwh: MaybeText
 
 
-class _Format(Struct):
+class _BillFormat(Struct):
     format: int
 
 
@@ -56,7 +56,7 @@ class _Adjustments(Struct):
     adjustments: list[Adjustment]
 
 
-class _Header(_Format):
+class _Header(_BillFormat):
     since: float
     until: float
     local_period: list[str]  # the same two times, by the clock of `time_zone`
@@ -121,7 +121,7 @@ class ClosedBills:
         self.folder = Path(archive, "bills")
 
     def _summaries(self) -> dict[str, _Summary]:
-        """By name, oldest first."""
+        """The closed bills' summaries by name, oldest first."""
         try:
             files = os.listdir(self.folder) if os.path.lexists(self.folder) else []
         except OSError as error:
@@ -133,7 +133,7 @@ class ClosedBills:
         path = self.folder / f"{name}.json"
         try:
             content = path.read_bytes()
-            if json.decode(content, type=_Format).format > FORMAT:
+            if json.decode(content, type=_BillFormat).format > FORMAT:
                 raise UserError(f"the closed bill {path} is of a later release; upgrade to read it")
             return json.decode(content, type=kind)
         except OSError as error:

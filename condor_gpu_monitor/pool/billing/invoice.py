@@ -227,7 +227,7 @@ def summed_table(title: str, columns: Sequence[Column], lines: list[Row]) -> Tab
 
 
 def period_name(period: Period) -> str:
-    """Such as 2027-03 for a calendar month, and for another period its start."""
+    """The period's name: such as 2027-03 for a calendar month, and otherwise its start."""
     if not math.isfinite(period.since):
         return "undated"
     is_month = period == (month_start(period.since), month_start(period.since, 1))
@@ -287,7 +287,7 @@ def _row(key: Sequence[Any], charges: Sequence[Charge]) -> BillRow:
 
 
 def _add_adjustments(issued: IssuedBill, adjustments: Sequence[Adjustment]) -> None:
-    """Adds a line for each, to the row that has its payer and no other key."""
+    """Adds a line for each adjustment, to the row that has its payer and no other key."""
     spellings = {issued.payer_key(payer): payer for payer in issued.rows_by_payer()}
     rows = {tuple(row.key): row for row in issued.rows}
     for bill, payer, amount in ((it.bill, it.payer, it.amount) for it in adjustments):
@@ -346,7 +346,10 @@ def add_appendices(issued: IssuedBill, bill: Bill, table: AllocationTable) -> No
 
 
 def file_name(payer: Any) -> str:
-    """It stays within its folder, and differs from every other payer's, even where case doesn't count."""
+    """The name of a payer's invoice file.
+
+    It stays within its folder, and differs from every other payer's, even where case doesn't count.
+    """
     if payer is None:
         return "_none.html"
     if type(payer) is str and re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,79}", payer):

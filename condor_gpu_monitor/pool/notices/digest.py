@@ -16,7 +16,7 @@ from condor_gpu_monitor.pool.billing.cost import Bill
 from condor_gpu_monitor.pool.billing.rates import Rates
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.notices.addresses import address_of
-from condor_gpu_monitor.pool.notices.book import NoticeBook
+from condor_gpu_monitor.pool.notices.database import NoticeDatabase
 from condor_gpu_monitor.pool.notices.message import Notice
 from condor_gpu_monitor.pool.reports.grouping import Grouping
 from condor_gpu_monitor.pool.reports.sources import Sources
@@ -31,11 +31,11 @@ def last_week(now: float) -> Period:
     return Period(parse_time("last week", now), parse_time("this week", now))
 
 
-def is_due(kind: str, schedd: str, book: NoticeBook) -> bool:
+def is_due(kind: str, schedd: str, database: NoticeDatabase) -> bool:
     """Whether last week's digest for `OWNERS` or `OPERATORS` has yet to be written."""
     # Half a week allows for a run in another time zone.
-    told = book.noted((kind, schedd))
-    return told is None or abs(last_week(book.now).until - told) > 3.5 * 86400
+    told = database.noted((kind, schedd))
+    return told is None or abs(last_week(database.now).until - told) > 3.5 * 86400
 
 
 class Week:
@@ -92,15 +92,15 @@ def _hours(parts: Iterable[Sequence[float]]) -> dict[str, Any]:
 
 
 def digest_news(
-    week: Week, kinds: Sequence[str], schedd: str, operators: Sequence[str], book: NoticeBook
+    week: Week, kinds: Sequence[str], schedd: str, operators: Sequence[str], database: NoticeDatabase
 ) -> Iterator[Notice]:
     """Yield the digests that are due. A week in which no job held a GPU has none."""
     owners = week.owners()
     facts = {"schedd": schedd, "since": week.period.since, "until": week.period.until, "gaps": week.gaps}
     for kind in kinds:
-        if not is_due(kind, schedd, book):
+        if not is_due(kind, schedd, database):
             continue
-        book.note((kind, schedd), week.period.until)
+        database.note((kind, schedd), week.period.until)
         if kind == OWNERS:
             for owner in owners:
                 yield Notice("digest.txt", owner["name"], address_of(owner["name"]), {**facts, **owner})

@@ -15,7 +15,7 @@ from condor_gpu_monitor.pool.ads.live import LiveSlot
 from condor_gpu_monitor.pool.billing.charges import cost_of
 from condor_gpu_monitor.pool.billing.rates import Rates, cents
 from condor_gpu_monitor.pool.notices.addresses import address_of
-from condor_gpu_monitor.pool.notices.book import NoticeBook, Topic
+from condor_gpu_monitor.pool.notices.database import NoticeDatabase, Topic
 from condor_gpu_monitor.pool.notices.message import Notice
 
 JOB_ATTRIBUTES = """
@@ -62,7 +62,7 @@ class MarkedJob(NamedTuple):
 
     @property
     def joined_sweep(self) -> float:
-        """A batch's name is used again for the next attempt, of which nothing has been told."""
+        """The Unix time at which a batch's job was queued, or 0. The next attempt reuses the batch's name."""
         return (self.sweep[-2] == "batch" and number(self.ad.get("qdate"))) or 0
 
 
@@ -124,33 +124,33 @@ def _with_node(job: MarkedJob, node: MarkedJob) -> MarkedJob:
 
 
 def idle_news(
-    jobs: Sequence[MarkedJob], rates: Rates | None, quiet: float, book: NoticeBook
+    jobs: Sequence[MarkedJob], rates: Rates | None, quiet: float, database: NoticeDatabase
 ) -> Iterator[Notice]:
     """One notice for each owner and address, unless they had one in the last `quiet` seconds."""
-    for (owner, to), theirs in _by_recipient([job for job in jobs if _is_news(job, book)]).items():
+    for (owner, to), theirs in _by_recipient([job for job in jobs if _is_news(job, database)]).items():
         recipient, held = ("recipient", owner, to), any(job.hold for job in theirs)
-        if book.is_recent((*recipient, held), quiet):
+        if database.is_recent((*recipient, held), quiet):
             continue
-        _note(book, recipient, held, book.now)
+        _note(database, recipient, held, database.now)
         for job in theirs:
-            _note(book, job.topic, bool(job.hold), job.seen)
+            _note(database, job.topic, bool(job.hold), job.seen)
         for sweep, will_be_held in {(job.sweep, bool(job.hold)) for job in theirs}:
-            _note(book, sweep, will_be_held, book.now)
+            _note(database, sweep, will_be_held, database.now)
         yield Notice("idle.txt", owner, to, {**_facts(theirs, rates), "quiet": quiet})
 
 
-def _is_news(job: MarkedJob, book: NoticeBook) -> bool:
+def _is_news(job: MarkedJob, database: NoticeDatabase) -> bool:
     held = bool(job.hold)
-    sweep_was_told = book.covers((*job.sweep, held), job.joined_sweep)
-    told = book.noted((*job.topic, held))
+    sweep_was_told = database.covers((*job.sweep, held), job.joined_sweep)
+    told = database.noted((*job.topic, held))
     # An idle period that began after we last saw the job idle is a new one. Its start can move a little.
     return not sweep_was_told if told is None else job.since > told
 
 
-def _note(book: NoticeBook, topic: Topic, held: bool, time: float) -> None:
+def _note(database: NoticeDatabase, topic: Topic, held: bool, time: float) -> None:
     """Record a notice. One about a hold covers the mark too, but one about a mark is no warning of a hold."""
     for kind in {False, held}:
-        book.note((*topic, kind), time)
+        database.note((*topic, kind), time)
 
 
 def _by_recipient(jobs: Sequence[MarkedJob]) -> dict[tuple[str, str | None], list[MarkedJob]]:

@@ -11,7 +11,7 @@ from condor_gpu_monitor.pool.billing.charges import cost_of
 from condor_gpu_monitor.pool.billing.rates import Rates, cents
 from condor_gpu_monitor.pool.history.coverage import Coverage
 from condor_gpu_monitor.pool.notices.addresses import address_of
-from condor_gpu_monitor.pool.notices.book import NoticeBook, Topic
+from condor_gpu_monitor.pool.notices.database import NoticeDatabase, Topic
 from condor_gpu_monitor.pool.notices.message import Notice
 from condor_gpu_monitor.pool.reports.leases.gather import present_lease_use
 from condor_gpu_monitor.pool.reports.leases.use import LeaseUse, Use
@@ -36,14 +36,14 @@ class Unused(NamedTuple):
 
 
 def find_unused(
-    sources: Sources, leases: Sequence[Lease], rules: LeaseRules, book: NoticeBook, notes: list[str]
+    sources: Sources, leases: Sequence[Lease], rules: LeaseRules, database: NoticeDatabase, notes: list[str]
 ) -> dict[int, Unused] | None:
     """By id, the leases that have surely done no work for long enough. None if it is too soon to look."""
-    now = book.now
+    now = database.now
     old = [
         lease for lease in leases if lease.status(now) == "active" and now - lease.start >= rules.unused_for
     ]
-    if not old or book.is_recent(_LOOKED, rules.unused_for / LOOKS):
+    if not old or database.is_recent(_LOOKED, rules.unused_for / LOOKS):
         return None
     joined, coverage = present_lease_use(sources, old, sources.slots_if_any(notes), now)
     notes += coverage.gaps
@@ -81,19 +81,19 @@ def lease_news(
     unused: Mapping[int, Unused] | None,
     rules: LeaseRules,
     rates: Rates | None,
-    book: NoticeBook,
+    database: NoticeDatabase,
 ) -> Iterator[Notice]:
     """One notice for each owner, on all of their leases that have news."""
     if unused is not None:
-        book.note(_LOOKED, book.now)
+        database.note(_LOOKED, database.now)
     by_owner = defaultdict(list)
     for lease in leases:
-        if lease.status(book.now) != "active":
+        if lease.status(database.now) != "active":
             continue
-        ending = _is_newly_ending(lease, rules, book)
-        idle = _newly_unused(lease, (unused or {}).get(lease.id), book)
+        ending = _is_newly_ending(lease, rules, database)
+        idle = _newly_unused(lease, (unused or {}).get(lease.id), database)
         if ending or idle:
-            by_owner[lease.owner].append(_lease_facts(lease, ending, idle, rates, book.now))
+            by_owner[lease.owner].append(_lease_facts(lease, ending, idle, rates, database.now))
     for owner, theirs in by_owner.items():
         facts = {"leases": theirs, "currency": rates and rates.currency, "database": rules.database}
         yield Notice("leases.txt", owner, address_of(owner), facts)
@@ -107,21 +107,21 @@ def _topic(event: str, lease: Lease) -> Topic:
     return event, lease.id, lease.owner, lease.machine, lease.start
 
 
-def _is_newly_ending(lease: Lease, rules: LeaseRules, book: NoticeBook) -> bool:
-    told = book.noted(_topic("ending", lease))
+def _is_newly_ending(lease: Lease, rules: LeaseRules, database: NoticeDatabase) -> bool:
+    told = database.noted(_topic("ending", lease))
     # No one needs word of the end of a short lease or renewal the moment that they have made it.
     lead = min(rules.within, (lease.expires - (told or lease.start)) / 2)
-    if lease.expires - book.now > lead:
+    if lease.expires - database.now > lead:
         return False
-    book.note(_topic("ending", lease), lease.expires)
+    database.note(_topic("ending", lease), lease.expires)
     return True
 
 
-def _newly_unused(lease: Lease, unused: Unused | None, book: NoticeBook) -> Unused | None:
-    told = book.noted(_topic("unused", lease))
+def _newly_unused(lease: Lease, unused: Unused | None, database: NoticeDatabase) -> Unused | None:
+    told = database.noted(_topic("unused", lease))
     if not unused or (told and unused.since <= told):
         return None
-    book.note(_topic("unused", lease), book.now)
+    database.note(_topic("unused", lease), database.now)
     return unused
 
 

@@ -109,7 +109,7 @@ class Grouping:
         return self.cells([text, *[""] * len(self.keys)])
 
     def sort(self, rows: list[Row], size: Callable[[Row], Any]) -> None:
-        """Key by key: dates in their order, and other values largest first."""
+        """Sort the rows key by key: dates in their order, and other values largest first."""
         sizes: defaultdict[tuple[Any, ...], Any] = defaultdict(int)
 
         def prefixes(row: Row) -> list[tuple[Any, ...]]:
@@ -145,7 +145,7 @@ class Grouping:
         ]
 
     def warnings(self, rows: Sequence[Row]) -> list[str]:
-        """A mistyped key reads as an attribute that no job has."""
+        """Warnings of keys that may be mistyped, since they read as an attribute that no job has."""
         return [
             f"no job has the attribute {name}"
             + "".join(f"; did you mean --by {key}?" for key in get_close_matches(name.lower(), KEYS, 1))

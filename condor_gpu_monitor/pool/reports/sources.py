@@ -37,7 +37,7 @@ class Sources(NamedTuple):
 
     @property
     def options(self) -> list[str]:
-        """Those that make another command read what this one reads."""
+        """The options that make another command read what this one reads."""
         if self.files:
             return ["--history-file", *(self.files if len(self.files) <= 3 else ["FILE..."])]
         if self.archive and not self.has_pool:
@@ -45,7 +45,10 @@ class Sources(NamedTuple):
         return ["--pool", self.pool.collector] if self.pool.collector else []
 
     def leases_to_count(self, leases: Sequence[Lease], notes: list[str]) -> Sequence[Lease]:
-        """None under a constraint, which can't say whose leases are meant."""
+        """The leases that a report counts.
+
+        There are none under a constraint, which can't say whose leases are meant.
+        """
         if leases and self.constraint:
             notes.append("leases are not charged or counted, since a constraint selects only jobs")
         return [] if self.constraint else leases
@@ -60,7 +63,7 @@ class Sources(NamedTuple):
         return sorted(map(LiveSlot, slots.ads), key=lambda slot: (slot.machine, str(slot.ad.get("name"))))
 
     def slots_if_any(self, notes: list[str], machines: Collection[str] = ()) -> list[LiveSlot] | None:
-        """None for a report on files, or where the collector doesn't answer."""
+        """The pool's GPU slots, or None for a report on files or where the collector doesn't answer."""
         try:
             return self.slots(notes, machines) if self.is_live else None
         except UserError as error:

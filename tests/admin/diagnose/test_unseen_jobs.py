@@ -3,7 +3,7 @@ import os
 import pytest
 
 from condor_gpu_monitor.admin.diagnose.live import check_jobs_are_seen
-from condor_gpu_monitor.common.model import Job
+from condor_gpu_monitor.common.model import SlotJob
 from condor_gpu_monitor.node.startd.slots import Slot, Slots
 from tests.node.store.snapshots import device, job, snapshot
 
@@ -16,7 +16,7 @@ def test_a_running_job_that_the_monitor_lacks_is_a_fault(age, is_known, causes):
     slot = Slot(
         "slot1_1",
         "GPU-1",
-        Job(entry["global_job_id"], "1.0", "ana", "slot1_1"),
+        SlotJob(entry["global_job_id"], "1.0", "ana", "slot1_1"),
         1000 - age,
         1,
         os.getpid(),

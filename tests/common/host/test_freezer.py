@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from condor_gpu_monitor.common.host import freezer
+from condor_gpu_monitor.common.host import proc
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from condor_gpu_monitor.common.host import freezer
 def test_a_frozen_cgroup_halts_its_processes(tmp_path, line, file, running, frozen):
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text(running)
-    files = freezer.freezer_files(frozenset([line, "3:memory:/job"]), str(tmp_path))
-    assert not freezer.is_halted(os.getpid(), files)
+    files = proc.freezer_files(frozenset([line, "3:memory:/job"]), str(tmp_path))
+    assert not proc.is_halted(os.getpid(), files)
     (tmp_path / file).write_text(frozen)
-    assert freezer.is_halted(os.getpid(), files)
+    assert proc.is_halted(os.getpid(), files)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from condor_gpu_monitor.common.model import (
     Device,
     GpuProcess,
-    Job,
     Origin,
     ProcessId,
     Reading,
     RunIdentity,
+    SlotJob,
     Span,
 )
 from condor_gpu_monitor.node.accounting.account import RunAccount
@@ -74,7 +74,9 @@ class Play:
         self.clock_steps = [trouble for trouble in troubles if trouble.kind == "clock"]
         outages = sorted((t for t in troubles if t.kind != "clock"), key=lambda trouble: trouble.time)
         self.starter = Starter(ProcessId(7, START - 0.1), START)
-        self.starter.slot = Slot("slot1", "GPU-0", Job("ap#1.0#1", "1.0", "user1", "slot1"), 1, 7, 8, False)
+        self.starter.slot = Slot(
+            "slot1", "GPU-0", SlotJob("ap#1.0#1", "1.0", "user1", "slot1"), 1, 7, 8, False
+        )
         self.at_exit = self.energy = self.saved = self.saved_marks = None
         self.late_by = 0.0  # of an exit in a stall that was too short to be noticed
         self.now = self.last_wake = self.last_poll = self.round_due = self.poll_due = START - 6

@@ -84,6 +84,6 @@ def test_a_gap_hides_no_doubt_of_the_readings(node):
 def test_a_halt_that_may_have_been_a_suspension_is_not_idle_time(node):
     run = node.run("job")
     play(node, (60, 0.0))
-    run.doubt_working_time()
+    run.flag_working_time()
     play(node, (5, 0.0), start=60)
     assert detail(run, 65)["IdleSince"] == 60

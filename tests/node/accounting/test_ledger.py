@@ -226,7 +226,7 @@ def test_sharers_never_get_more_than_the_device_did(windows, script, splits):
         run.timeline.stop(min(T0 + start + length, T0 + SECONDS))
     for second, (was_read, repeated, busy, weights) in enumerate(script):
         end = T0 + second + 1
-        owners = [run.claim.run for run in runs if run.timeline.lives_between(end - 1, end)] + ["no job's"]
+        owners = [run.identity.run for run in runs if run.timeline.lives_between(end - 1, end)] + ["no job's"]
         processes = [(of(owner), 100, weight if splits else None) for owner, weight in zip(owners, weights)]
         for _ in range(was_read + (was_read and repeated)):
             node.read(end, busy, processes)

@@ -139,13 +139,13 @@ def test_several_gpus_sharers_gaps_and_suspensions_keep_to_the_runs_figures():
         chance, node = random.Random(seed), Node()
         devices = "abc"[: chance.randint(1, 3)]
         run, now = node.run("a", devices=devices), T0
-        rivals = [(of("b"), 50, 1)] if chance.random() < 0.3 and node.run("b") else []
+        other_runs = [(of("b"), 50, 1)] if chance.random() < 0.3 and node.run("b") else []
         for _ in range(chance.choice([3, 20, 100])):
             length = chance.uniform(0.2, 8)
             now += length
             for device in devices:
                 weight = None if chance.random() < 0.03 else chance.randint(1, 4)
-                processes = [(of("a"), chance.uniform(1, 80000), weight), *rivals * (device == "a")]
+                processes = [(of("a"), chance.uniform(1, 80000), weight), *other_runs * (device == "a")]
                 busy = chance.choice([None, 0, 1, *[chance.random()] * 5])
                 node.read(now, busy, processes, device=device, length=length)
             event, when = chance.random(), now - chance.uniform(0, 3)

@@ -17,8 +17,8 @@ def play(node, seconds, busy, processes, start=T0):
 
 @pytest.mark.parametrize("weight", [0.7, None])
 def test_it_is_named_and_not_idle(node, weight):
-    run = node.run("stray")
-    play(node, 10, 0.7, [(of("stray"), 5000, weight)])
+    run = node.run("misplaced")
+    play(node, 10, 0.7, [(of("misplaced"), 5000, weight)])
     usage = usage_of(run, T0 + 10)
     assert (usage.reason, usage.devices[0].average) == ("wrong-gpu", 0)
     assert {usage.average, usage.recent, usage.idle_seconds, usage.idle_since} == {None}
@@ -26,25 +26,25 @@ def test_it_is_named_and_not_idle(node, weight):
 
 
 def test_the_holder_keeps_its_own_figures(node):
-    stray, holder = node.run("stray"), node.run("holder", devices="b")
-    play(node, 10, 0.9, [(of("stray"), 5000, 0.7), (of("holder"), 800, 0.2)])
+    misplaced, holder = node.run("misplaced"), node.run("holder", devices="b")
+    play(node, 10, 0.9, [(of("misplaced"), 5000, 0.7), (of("holder"), 800, 0.2)])
     usage = usage_of(holder, T0 + 10)
     assert (usage.average, usage.memory, usage.reason) == (approx(0.2), 800, None)
-    assert usage_of(stray, T0 + 10).reason == "wrong-gpu"
+    assert usage_of(misplaced, T0 + 10).reason == "wrong-gpu"
 
 
 @pytest.mark.parametrize("weights", [(0.0, 0.9), (None, None)])
 def test_a_context_that_is_not_seen_to_compute_accuses_no_one(node, weights):
-    run = node.run("stray")
+    run = node.run("misplaced")
     node.run("holder", devices="b")
-    play(node, 10, 0.9, [(of("stray"), 300, weights[0]), (of("holder"), 800, weights[1])])
+    play(node, 10, 0.9, [(of("misplaced"), 300, weights[0]), (of("holder"), 800, weights[1])])
     assert usage_of(run, T0 + 10).reason is None
 
 
 def test_a_long_run_that_moves_to_another_gpu_is_at_once_not_idle(node):
-    run = node.run("stray")
+    run = node.run("misplaced")
     play(node, 1000, 0.0, [])
-    play(node, 2, 1.0, [(of("stray"), 300, 1.0)], start=T0 + 1000)
+    play(node, 2, 1.0, [(of("misplaced"), 300, 1.0)], start=T0 + 1000)
     assert usage_of(run, T0 + 1002).idle_since is None
     play(node, 30, 0.0, [], start=T0 + 1002)
     usage = usage_of(run, T0 + 1032)

@@ -27,7 +27,7 @@ def test_nothing_is_shaped_by_samples_that_cover_only_a_part():
 
 
 @given(st.lists(st.sampled_from([0.0, 0.01, 0.5, 1.0]), min_size=8, max_size=8), st.floats(1, 900))
-def test_shaping_keeps_the_energy_and_the_time(loads, mean):
+def test_apportioning_keeps_the_energy_and_the_time(loads, mean):
     spans = power(mean, *[(second, second + 1, load) for second, load in enumerate(loads)])
     assert sum(value * (end - start) for start, end, value in spans) == approx(8 * mean)
     assert [span.start for span in spans] + [8] == [0] + [span.end for span in spans]

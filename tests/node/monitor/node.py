@@ -13,7 +13,7 @@ import os
 
 import classad2
 
-from condor_gpu_monitor.common.host import freezer, proc, signals
+from condor_gpu_monitor.common.host import proc, signals
 from condor_gpu_monitor.common.model import Device, GpuProcess, ProcessId, Reading, Span
 from condor_gpu_monitor.node.accounting.ledger import Ledger
 from condor_gpu_monitor.node.monitor.delivery.publisher import Publisher
@@ -102,7 +102,7 @@ class Node:
         patch.setattr(proc, "arguments", lambda pid: self.arguments.get(pid, []))
         patch.setattr(proc, "real_uid", lambda pid: 2001)
         patch.setattr(proc, "cgroups", lambda pid: frozenset())
-        patch.setattr(freezer, "is_halted", lambda pid, files: pid in self.halted)
+        patch.setattr(proc, "is_halted", lambda pid, files: pid in self.halted)
 
     def start_monitor(self, state=None):
         loop, log = self.loop, self.loop.log
@@ -136,7 +136,7 @@ class Node:
         """Returns what it had saved."""
         self.loop._timers.clear()
         self.loop._posted.clear()
-        self.loop._lanes.clear()
+        self.loop._threads.clear()
         self._exits.clear()
         self.jobs = None
         return self._saved

@@ -38,29 +38,29 @@ def test_a_failing_action_is_an_internal_error_and_the_others_go_on(loop):
 @pytest.mark.parametrize(
     ("error", "internal"), [(UserError("no"), 0), (OSError(28, "full"), 0), (KeyError(), 1)]
 )
-def test_a_lanes_failure_is_a_problem_until_it_works(loop, error, internal):
+def test_a_worker_threads_failure_is_a_problem_until_it_works(loop, error, internal):
     loop.log.expects_errors, results = True, []
-    lane = WorkerThread(loop, loop.log)
-    lane.submit("disk", raising(error), results.append)
+    thread = WorkerThread(loop, loop.log)
+    thread.submit("disk", raising(error), results.append)
     loop.advance()
     assert (list(loop.log.problems), loop.log.internal_errors) == (["disk"], internal)
-    lane.submit("disk", lambda: 7, results.append)
+    thread.submit("disk", lambda: 7, results.append)
     loop.advance()
     assert (results, loop.log.problems) == ([None, 7], {})
 
 
 def test_of_waiting_tasks_with_one_name_and_key_only_the_latest_runs(loop):
-    loop.lane_seconds, results = 2, []
-    lane = WorkerThread(loop, loop.log)
+    loop.task_seconds, results = 2, []
+    thread = WorkerThread(loop, loop.log)
     for key, value in ("a", 1), ("b", 2), ("a", 3):
-        lane.submit("write", lambda value=value: value, results.append, key)
+        thread.submit("write", lambda value=value: value, results.append, key)
     loop.advance(3)
     assert results == [3]
     loop.advance(1)
     assert results == [3, 2]
 
 
-def test_a_real_lane_works_on_its_own_thread_and_answers_on_the_loops():
+def test_a_real_worker_thread_works_apart_and_answers_on_the_loops():
     log, threads = FakeLog(), []
     loop = Loop(log)
     WorkerThread(loop, log).submit(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from condor_gpu_monitor.admin.diagnose.job import explain
 from condor_gpu_monitor.common.attributes.text import lines
-from condor_gpu_monitor.common.model import Job
+from condor_gpu_monitor.common.model import SlotJob
 from condor_gpu_monitor.common.reasons import MONITOR_REASONS
 from condor_gpu_monitor.common.settings import KNOBS, Settings, parse_settings
 from condor_gpu_monitor.node.startd.config import parse_dump
@@ -50,7 +50,7 @@ def test_values_keep_their_type():
 @pytest.mark.parametrize("global_id", ["ap#1.0#5", 'a"p\\#1.0#5'])
 def test_a_runs_ad_matches_only_that_run(global_id):
     ad = classad2.ClassAd(
-        {"Requirements": classad2.ExprTree(run_constraint(Job(global_id, "1.0", "u", "s"), 100))}
+        {"Requirements": classad2.ExprTree(run_constraint(SlotJob(global_id, "1.0", "u", "s"), 100))}
     )
     slots = {
         (global_id, "1.0", 100, "s@node"): True,

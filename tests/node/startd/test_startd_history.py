@@ -1,4 +1,4 @@
-from condor_gpu_monitor.common.model import Job
+from condor_gpu_monitor.common.model import SlotJob
 from condor_gpu_monitor.node.startd.startd_history import EndedRun, read_ended_runs
 
 
@@ -30,4 +30,6 @@ def test_the_gpu_runs_since_a_time_in_a_long_and_rotated_history(tmp_path):
     (tmp_path / "startd_history").write_text("".join(others) + ad(150, 2000, Notes="{" * 200_000))
     runs = sorted(read_ended_runs(str(tmp_path / "startd_history"), 1101), key=lambda run: run.end)
     assert [run.job.job_id for run in runs] == [f"{n}.0" for n in range(100, 151)]
-    assert runs[-1] == EndedRun(Job("ap#150.0#1", "150.0", "ana", "slot1_2"), ["GPU-1", "GPU-2"], 1991, 2000)
+    assert runs[-1] == EndedRun(
+        SlotJob("ap#150.0#1", "150.0", "ana", "slot1_2"), ["GPU-1", "GPU-2"], 1991, 2000
+    )

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from condor_gpu_monitor.common.model import Job, ProcessId
+from condor_gpu_monitor.common.model import ProcessId, SlotJob
 from condor_gpu_monitor.node.startd.config import NodeConfig, read_node_config
 from condor_gpu_monitor.node.startd.starter_files import StarterFiles, parse_log
 
@@ -41,7 +41,7 @@ def test_a_slot_is_remembered_after_its_job_has_deleted_the_files(files, folder)
     (folder.parent / "StarterLog.slot1_1").write_text(log(BANNER, f"{STARTED}102"))
     first = files.slots(STARTER, ["CUDA1"])
     slot = first.slots[-1]
-    assert slot.job == Job("ap#7.0#1", "7.0", "ana", "slot1_1", False)
+    assert slot.job == SlotJob("ap#7.0#1", "7.0", "ana", "slot1_1", False)
     assert (slot.assigned, slot.starter_pid, slot.job_pid, slot.checkpoints) == ("CUDA1", 99, 102, True)
     assert first.copies == {"CUDA0": 2, "CUDA1": 2} and first.properties["CUDA1"]["DeviceUuid"] == "76dd70c1"
     (folder / ".machine.ad").unlink()

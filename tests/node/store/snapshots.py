@@ -5,7 +5,7 @@ import os
 
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node.store.bounds import Bounds
-from condor_gpu_monitor.node.store.entries import Sampler, finished_run
+from condor_gpu_monitor.node.store.entries import MomentBuilder, finished_run
 from condor_gpu_monitor.node.store.writer import Writer
 
 # 2025-06-02 00:00:00 UTC
@@ -89,7 +89,7 @@ def write_snapshot(folder, content):
 def fill(folder, snapshots, runs=(), batch=60, **settings):
     """Store snapshots as the recorder's thread does, but without a queue that could overflow."""
     writer = Writer(os.path.join(folder, "history.db"), Bounds.of(Settings(**settings)))
-    sampler, moments = Sampler(), []
+    sampler, moments = MomentBuilder(), []
     for content in snapshots:
         moments.append(sampler.moment(content))
         if len(moments) == batch:

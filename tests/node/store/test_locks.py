@@ -99,11 +99,11 @@ print(first == reader.execute("SELECT * FROM samples").fetchall())
 
 
 def test_a_reader_cannot_take_the_monitors_lock_even_after_a_chmod(tmp_path):
-    os.close(state_folder.claim(str(tmp_path)))
+    os.close(state_folder.acquire(str(tmp_path)))
     (tmp_path / "lock").chmod(0o644)
-    os.close(state_folder.claim(str(tmp_path)))
+    os.close(state_folder.acquire(str(tmp_path)))
     with reader(tmp_path, "flock"):
         assert not state_folder.is_claimed(str(tmp_path))
-        os.close(state_folder.claim(str(tmp_path)))
+        os.close(state_folder.acquire(str(tmp_path)))
         state_folder.set_paused(str(tmp_path), True)
     assert state_folder.is_paused(str(tmp_path))

@@ -10,7 +10,7 @@ import pytest
 
 from condor_gpu_monitor.common.model import METRICS
 from condor_gpu_monitor.node.store.history import open_history
-from condor_gpu_monitor.node.store.queries import Selection
+from condor_gpu_monitor.node.store.queries import SampleSelection
 from condor_gpu_monitor.node.store.schema import SCALES, TIERS
 from tests.node.store.commands import samples, samples_json, sql, store_bytes
 from tests.node.store.snapshots import T0, device, fill, job, run, snapshot
@@ -64,7 +64,7 @@ def test_any_range_at_any_step_agrees_with_the_samples(tmp_path, seed):
             grain = chance.choice([1, 60, HOUR])
             since, until = sorted(chance.randrange(-99, second + HOUR) // grain * grain for _ in "ab")
             inside = [entry for entry in truth if since < entry[0] <= until]
-            selection = Selection(history, (T0 + since) * 1000, (T0 + until) * 1000, ["0"], [])
+            selection = SampleSelection(history, (T0 + since) * 1000, (T0 + until) * 1000, ["0"], [])
             (found,) = selection.summaries(["power"])
             seconds = sum(interval for _, interval, _ in inside)
             assert found.measured_seconds == seconds

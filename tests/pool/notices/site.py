@@ -13,7 +13,7 @@ from tests.pool.reports.ads import DAY, HOUR, MARCH, gpu
 
 NOW = MARCH + 9 * DAY + 10 * HOUR  # Tuesday, 10 March
 # It sends nothing. Each message is a file, numbered in order.
-KEEPER = '#!/bin/sh\ncat > "$0.$(ls "$0".* 2>/dev/null | wc -l | xargs printf %04d)"\n'
+FAKE_SENDMAIL = '#!/bin/sh\ncat > "$0.$(ls "$0".* 2>/dev/null | wc -l | xargs printf %04d)"\n'
 
 
 def lowered(ad):
@@ -27,7 +27,7 @@ class Site:
         self.state = self.folder / "state/notices.db"
         # Both mail knobs are always set, so that no test can reach this machine's own mail program.
         self.configure(
-            SENDMAIL=self.program("keeper", KEEPER),
+            SENDMAIL=self.program("fake-sendmail", FAKE_SENDMAIL),
             MAIL="/bin/false",
             EMAIL_DOMAIN="example.org",
             CONDOR_ADMIN="admin@example.org",
@@ -103,7 +103,7 @@ class Site:
         return self.received()
 
     def received(self):
-        files = sorted(self.folder.glob("keeper.*"))
+        files = sorted(self.folder.glob("fake-sendmail.*"))
         new, self._read = files[self._read :], len(files)
         return [parsed(file.read_bytes()) for file in new]
 

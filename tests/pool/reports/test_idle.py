@@ -5,8 +5,8 @@ import pytest
 from condor_gpu_monitor.pool.ads.live import LiveSlot
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
-from condor_gpu_monitor.pool.reports.idle.claim import Viewpoint
 from condor_gpu_monitor.pool.reports.idle.now import IdleNow, idle_table
+from condor_gpu_monitor.pool.reports.idle.slot import Viewpoint
 from condor_gpu_monitor.pool.reports.leases.use import LeaseUse
 from tests.pool.reports.ads import HOUR, MARCH, gpu, job, stock
 

@@ -88,7 +88,7 @@ def test_each_gpu_counts_once(case):
     assert counts(CASES[case][0]) == CASES[case][1]
 
 
-def test_the_book_says_what_is_leased_unless_the_node_enforces_it():
+def test_the_database_says_what_is_leased_unless_the_node_enforces_it():
     gpus = LeasedGpu(A), LeasedGpu(f"{B}-0000-4000-8000-000000000000")
     lease = Lease("user1", "a deadline", "n1.example.org", gpus, NOW - 60, NOW + 60)
     assert counts(node("n1", [busy, free, free]), [lease]) == {"Busy": 1, "Leased": 1, "Free": 1}

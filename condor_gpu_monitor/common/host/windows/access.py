@@ -29,7 +29,7 @@ _advapi32 = ctypes.WinDLL("advapi32", use_last_error=True)
 _kernel32 = ctypes.WinDLL("kernel32")
 
 
-class _Entry(ctypes.Structure):
+class _AccessEntry(ctypes.Structure):
     _fields_ = [
         ("kind", ctypes.c_ubyte),
         ("flags", ctypes.c_ubyte),
@@ -67,7 +67,7 @@ def is_link(path: str) -> bool:
 
 
 def access_to(path: str) -> Access:
-    owner, entries, whole, entry = c_void_p(), c_void_p(), c_void_p(), ctypes.POINTER(_Entry)()
+    owner, entries, whole, entry = c_void_p(), c_void_p(), c_void_p(), ctypes.POINTER(_AccessEntry)()
     parts = byref(owner), None, byref(entries), None, byref(whole)
     _check(_advapi32.GetNamedSecurityInfoW(path, _FILE_OBJECT, _OWNER | _LIST, *parts), path)
     # A disk without access lists, such as a FAT one, is open to all.
@@ -75,7 +75,7 @@ def access_to(path: str) -> Access:
     index = 0
     while entries and _advapi32.GetAce(entries, index, byref(entry)):
         if entry.contents.kind == _ALLOWS:
-            account = c_void_p(ctypes.addressof(entry.contents) + _Entry.account.offset)
+            account = c_void_p(ctypes.addressof(entry.contents) + _AccessEntry.account.offset)
             rights.append((_sid_text(account), entry.contents.rights))
         index += 1
     found = Access(_sid_text(owner) if owner else _EVERYONE, rights)

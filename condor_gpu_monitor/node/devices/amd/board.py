@@ -83,7 +83,7 @@ class AmdBoard:
         self._dies: list[Counter] = []
         self._memory = Memory(self._folder)
         self._idle_watts = 0.0
-        self._doubted_since: float | None = None
+        self._suspect_since: float | None = None
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -223,10 +223,10 @@ class AmdBoard:
     def _is_busy_at_idle_power(self, now: float, busy: float | None, watts: float | None) -> bool:
         """Whether it reads 100% at idle power, as some Radeons do while a process has a queue."""
         if busy is None or watts is None or busy < 0.95 or watts > self._idle_watts:
-            self._doubted_since = None
-        elif self._doubted_since is None:
-            self._doubted_since = now
-        return self._doubted_since is not None and now - self._doubted_since >= _POWER_LAG_SECONDS
+            self._suspect_since = None
+        elif self._suspect_since is None:
+            self._suspect_since = now
+        return self._suspect_since is not None and now - self._suspect_since >= _POWER_LAG_SECONDS
 
     def _partitions(
         self, board: Reading, totals: Accumulators | None, users: list[tuple[GpuProcess, ...]] | None

@@ -86,7 +86,10 @@ def _answered(argument: Any) -> Any:
 
 
 def _decode(kind: Any, raw: bytes) -> Any:
-    """Pointers stay numbers and text ends at its NUL, so nothing else of the process's memory gets out."""
+    """Convert a C value for the file.
+
+    Pointers stay numbers and text ends at its NUL, so nothing else of the process's memory gets out.
+    """
     if issubclass(kind, ctypes.Array):
         if kind._type_ is ctypes.c_char:
             return raw.partition(b"\0")[0].decode("latin-1")

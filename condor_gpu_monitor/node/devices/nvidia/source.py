@@ -66,7 +66,7 @@ class NvmlSource:
 
 
 def _has_nvidia_gpu(sysfs: str) -> bool:
-    """Whether the PCI bus has one, with or without a driver."""
+    """Whether the PCI bus has an NVIDIA GPU, with or without a driver."""
     bus = os.path.join(sysfs, "bus/pci/devices")
     for address in os.listdir(bus) if os.path.isdir(bus) else ():
         with contextlib.suppress(OSError), open(os.path.join(bus, address, "modalias")) as file:

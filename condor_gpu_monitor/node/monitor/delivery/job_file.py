@@ -91,7 +91,7 @@ class JobFile:
 
 def _runs_archiver(starter: Starter) -> bool:
     """Whether a process of the starter's job is an archiver at this moment."""
-    if container := starter.run and starter.run.claim.container:
+    if container := starter.run and starter.run.identity.container:
         # Docker's processes are not below the starter.
         archivers = filter(_is_archiver, map(int, filter(str.isdigit, os.listdir("/proc"))))
         return any(proc.container_id(proc.cgroups(pid)) == container for pid in archivers)

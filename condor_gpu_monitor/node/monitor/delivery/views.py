@@ -7,7 +7,7 @@ from typing import Any
 
 from condor_gpu_monitor import __version__
 from condor_gpu_monitor.common.attributes.job import rounded, whole_mib
-from condor_gpu_monitor.common.model import OK, Job
+from condor_gpu_monitor.common.model import OK, SlotJob
 from condor_gpu_monitor.node.fitness import Unfit
 from condor_gpu_monitor.node.monitor.tracking.entries import job_entry
 from condor_gpu_monitor.node.monitor.tracking.stale import Outsiders
@@ -27,7 +27,7 @@ def device_entries(
     wall_offset: float,
 ) -> list[DeviceEntry]:
     names: dict[str, list[str]] = {name: [] for name in inventory.states}
-    jobs: dict[str, list[Job]] = {name: [] for name in inventory.states}
+    jobs: dict[str, list[SlotJob]] = {name: [] for name in inventory.states}
     for condor_id in condor_ids:
         if state := inventory.resolve(condor_id):
             names[state.device.id].append(condor_id)
@@ -45,7 +45,7 @@ def _device_entry(
     state: DeviceState,
     unfit: Unfit | None,
     condor_ids: list[str],
-    jobs: Iterable[Job],
+    jobs: Iterable[SlotJob],
     outsiders: Outsiders,
     wall_offset: float,
 ) -> DeviceEntry:

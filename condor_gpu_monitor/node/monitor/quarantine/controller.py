@@ -11,7 +11,7 @@ from condor_gpu_monitor.node.monitor.quarantine.offline_list import OfflineList,
 from condor_gpu_monitor.node.monitor.quarantine.offline_list_writer import Entries, OfflineListWriter
 from condor_gpu_monitor.node.monitor.quarantine.states import (
     Cause,
-    GpuState,
+    QuarantineState,
     Status,
     Verdict,
     next_state,
@@ -37,7 +37,7 @@ class QuarantineController:
         self._folder, self._thread = folder, WorkerThread(loop, log)
         offline = OfflineList(startd.config, startd.process.pid)
         self._writer = OfflineListWriter(self._thread, log, offline, self._adopt)
-        self._gpus: dict[str, GpuState] = {}  # by HTCondor's id
+        self._gpus: dict[str, QuarantineState] = {}  # by HTCondor's id
         self._out_since: dict[str, int] = {}
         self._stale: Mapping[str, Sequence[StaleContext]] = {}
         self._reviewed_at = clock.now()
@@ -69,7 +69,7 @@ class QuarantineController:
         """Take over the GPUs that an earlier monitor left in quarantine."""
         for entry in entries:
             for name in entry["condor_ids"]:
-                self._gpus[name] = taken_out(GpuState(), Cause(entry["cause"], entry["detail"]))
+                self._gpus[name] = taken_out(QuarantineState(), Cause(entry["cause"], entry["detail"]))
                 self._out_since[name] = entry["since"]
         self._review_soon()
 
@@ -81,7 +81,7 @@ class QuarantineController:
             self._alarms.update(self._inventory.states)
             # A GPU that is offline may be in no slot.
             for name in dict.fromkeys([*self._startd.gpu_ids, *self._gpus]):
-                before = self._gpus.get(name, GpuState())
+                before = self._gpus.get(name, QuarantineState())
                 self._gpus[name] = next_state(before, self._judge(name, now), elapsed)
         self._writer.sync(self._wanted(int(now + clock.wall_offset())))
         if any(gpu.status is Status.SUSPECT for gpu in self._gpus.values()):

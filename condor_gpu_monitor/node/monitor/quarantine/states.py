@@ -35,7 +35,7 @@ class Verdict(Enum):
     UNKNOWN = auto()  # as in a pause, or after a fault of ours
 
 
-class GpuState(NamedTuple):
+class QuarantineState(NamedTuple):
     status: Status = Status.IN_SERVICE
     cause: Cause | None = None
     seconds: float = 0.0  # for which the readings have confirmed this status
@@ -46,29 +46,31 @@ class GpuState(NamedTuple):
         return self.status in (Status.OUT, Status.ON_PROBATION)
 
 
-def taken_out(gpu: GpuState, cause: Cause) -> GpuState:
-    return GpuState(Status.OUT, cause, 0.0, min(max(2 * gpu.probation, _FIRST_PROBATION), _LONGEST_PROBATION))
+def taken_out(gpu: QuarantineState, cause: Cause) -> QuarantineState:
+    return QuarantineState(
+        Status.OUT, cause, 0.0, min(max(2 * gpu.probation, _FIRST_PROBATION), _LONGEST_PROBATION)
+    )
 
 
-def next_state(gpu: GpuState, verdict: Cause | Verdict, elapsed: float) -> GpuState:
+def next_state(gpu: QuarantineState, verdict: Cause | Verdict, elapsed: float) -> QuarantineState:
     """The next state, `elapsed` seconds after the last verdict. An unknown verdict changes nothing."""
     if isinstance(verdict, Cause):
         return _when_sick(gpu, verdict, elapsed)
     return _when_healthy(gpu, elapsed) if verdict is Verdict.HEALTHY else gpu
 
 
-def _when_sick(gpu: GpuState, cause: Cause, elapsed: float) -> GpuState:
+def _when_sick(gpu: QuarantineState, cause: Cause, elapsed: float) -> QuarantineState:
     is_same = gpu.cause is not None and gpu.cause.code == cause.code
     if gpu.is_out:
         # Each new wording would cost a reconfig.
-        return GpuState(Status.OUT, gpu.cause if is_same else cause, 0.0, gpu.probation)
+        return QuarantineState(Status.OUT, gpu.cause if is_same else cause, 0.0, gpu.probation)
     seconds = gpu.seconds + elapsed if is_same else 0.0
     if seconds >= _GRACE_SECONDS.get(cause.code, 0.0):
         return taken_out(gpu, cause)
-    return GpuState(Status.SUSPECT, cause, seconds, gpu.probation)
+    return QuarantineState(Status.SUSPECT, cause, seconds, gpu.probation)
 
 
-def _when_healthy(gpu: GpuState, elapsed: float) -> GpuState:
+def _when_healthy(gpu: QuarantineState, elapsed: float) -> QuarantineState:
     seconds = gpu.seconds + elapsed
     if gpu.status is Status.OUT:
         return gpu._replace(status=Status.ON_PROBATION)
@@ -78,6 +80,6 @@ def _when_healthy(gpu: GpuState, elapsed: float) -> GpuState:
         return (
             gpu._replace(seconds=seconds)
             if gpu.probation and seconds < _PROBATION_RESET_AFTER
-            else GpuState()
+            else QuarantineState()
         )
-    return GpuState(probation=gpu.probation)
+    return QuarantineState(probation=gpu.probation)

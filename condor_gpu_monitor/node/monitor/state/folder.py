@@ -21,7 +21,7 @@ class FolderTaken(UserError):
     pass
 
 
-def claim(folder: str) -> int:
+def acquire(folder: str) -> int:
     """Make the folder, and hold it until this process ends or calls exec. Raises OSError or FolderTaken."""
     make_folders(folder, 0o755)
     for _ in range(_LOCK_TRIES):

@@ -12,19 +12,33 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from condor_gpu_monitor.common.model import Device, IdlePeriod, Job, Origin, ProcessId, RunIdentity
+from condor_gpu_monitor.common.model import Device, IdlePeriod, Origin, ProcessId, RunIdentity, SlotJob
 from condor_gpu_monitor.node.accounting.account import RunAccount
-from condor_gpu_monitor.node.accounting.course import Course
 from condor_gpu_monitor.node.accounting.holding import Holding
 from condor_gpu_monitor.node.accounting.memory import Peak
+from condor_gpu_monitor.node.accounting.step_series import StepSeries
 from condor_gpu_monitor.node.accounting.throttling import Throttling
-from condor_gpu_monitor.node.accounting.timeline import Timeline
+from condor_gpu_monitor.node.accounting.timeline import ProcessTimeline
 from condor_gpu_monitor.node.accounting.totals import Minute, Total
 from condor_gpu_monitor.node.fitness import Unfit
 from condor_gpu_monitor.node.monitor.tracking.starter import Starter
 from condor_gpu_monitor.node.sampling.device_state import DeviceState
 from condor_gpu_monitor.node.sampling.hardware import Hardware
 from condor_gpu_monitor.node.startd.slots import Slot
+
+# By field, its key in the file, where that is not its name.
+_KEYS = {
+    "busy_error": "busy_doubt",
+    "flag": "doubt",
+    "flagged_seconds": "doubts",
+    "had_foreign_processes": "had_company",
+    "identity": "claim",
+    "intervals": "stretches",
+    "power_error": "power_doubt",
+    "steps": "course",
+    "wrong_gpu_at": "strayed_at",
+    "wrong_gpu_seconds": "stray_seconds",
+}
 
 
 class Form(NamedTuple):
@@ -58,18 +72,18 @@ def _row(kind: Callable[..., Any]) -> Form:
 def _record(build: Callable[[dict[str, Any]], Any], plain: str, **forms: Form) -> Form:
     """The form of an object with the fields `plain`, which JSON holds as they are, and `forms`."""
     names = [*plain.split(), *forms]
-
+    keys = {name: _KEYS.get(name, name) for name in names}
     get_all = attrgetter(*names)
 
     def dump(value: Any) -> dict[str, Any]:
-        fields = dict(zip(names, get_all(value)))
+        fields = dict(zip(keys.values(), get_all(value)))
         for name, form in forms.items():
-            if form.dump is not _same and fields[name] is not None:
-                fields[name] = form.dump(fields[name])
+            if form.dump is not _same and fields[keys[name]] is not None:
+                fields[keys[name]] = form.dump(fields[keys[name]])
         return fields
 
     def load(saved: Mapping[str, Any]) -> Any:
-        fields = {name: saved[name] for name in names if name in saved}
+        fields = {name: saved[key] for name, key in keys.items() if key in saved}
         loaded = {
             name: form.load(fields[name]) for name, form in forms.items() if fields.get(name) is not None
         }
@@ -115,32 +129,32 @@ DEVICE_STATE = _object(
 
 _HOLDING = _object(
     lambda fields: Holding(fields["condor_id"], fields["share"]),
-    "condor_id share unsplit_seconds busy_doubt power_doubt baseline had_company idle_since last_reading "
-    "as_expected_at source by_process health gap_causes doubts xids ecc_errors",
+    "condor_id share unsplit_seconds busy_error power_error baseline had_foreign_processes idle_since "
+    "last_reading as_expected_at source by_process health gap_causes flagged_seconds xids ecc_errors",
     device=_DEVICE,
     throttling=_row(Throttling),
     mostly_idle=_row(IdlePeriod),
     totals=_dict_of(_object(lambda _: Total(), "amount seconds through")),
     minutes=_list_of(_row(Minute)),
-    course=_object(
-        lambda _: Course(0.0),
+    steps=_object(
+        lambda _: StepSeries(0.0),
         "start width level level_since seen_at",
         busy=_FLOATS,
         measured=_FLOATS,
         memory=_FLOATS,
     ),
-    peak=_object(lambda _: Peak(), "mib seen_at longest_gap why_unknown doubt"),
+    peak=_object(lambda _: Peak(), "mib seen_at longest_gap why_unknown flag"),
 )
 
 _RUN = _object(
-    lambda fields: RunAccount(fields["claim"], fields["holdings"]),
-    "marks start_seen is_checkpointing unseen_seconds stray_seconds strayed_at",
-    claim=_named_tuple(RunIdentity),
+    lambda fields: RunAccount(fields["identity"], fields["holdings"]),
+    "marks start_seen is_checkpointing unseen_seconds wrong_gpu_seconds wrong_gpu_at",
+    identity=_named_tuple(RunIdentity),
     holdings=_list_of(_HOLDING),
     timeline=_object(
-        lambda _: Timeline(0.0),
+        lambda _: ProcessTimeline(0.0),
         "earlier_seconds earlier_suspended",
-        stretches=_list_of(_TUPLE),
+        intervals=_list_of(_TUPLE),
         suspensions=_list_of(_TUPLE),
     ),
 )
@@ -150,6 +164,6 @@ STARTER = _object(
     "seen guessed recorded_offset exited_pid",
     process=_row(ProcessId),
     job_process=_row(ProcessId),
-    slot=_named_tuple(Slot, job=_named_tuple(Job)),
+    slot=_named_tuple(Slot, job=_named_tuple(SlotJob)),
     run=_RUN,
 )

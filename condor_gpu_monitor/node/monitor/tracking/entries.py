@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from condor_gpu_monitor.common.attributes.job import job_attributes
-from condor_gpu_monitor.common.model import Job
+from condor_gpu_monitor.common.model import SlotJob
 from condor_gpu_monitor.node.accounting.usage import usage_of
 from condor_gpu_monitor.node.monitor.tracking.starter import Starter
 from condor_gpu_monitor.node.snapshot import JobEntry, RunEntry
 
 
-def job_entry(job: Job) -> JobEntry:
+def job_entry(job: SlotJob) -> JobEntry:
     return {"job_id": job.job_id, "global_job_id": job.global_job_id, "owner": job.owner, "slot": job.slot}
 
 
@@ -23,7 +23,7 @@ def run_entry(starter: Starter, now: float, wall_offset: float) -> RunEntry:
         "global_job_id": job.global_job_id,
         "owner": job.owner,
         "slot": job.slot,
-        "start": round(starter.run.claim.start + wall_offset, 2),
+        "start": round(starter.run.identity.start + wall_offset, 2),
         "end": None if end is None else round(end + wall_offset, 2),
         "device_ids": [holding.device.id for holding in starter.run.holdings if holding.device],
         "attributes": job_attributes(usage, job.backfill, now, wall_offset),

@@ -49,7 +49,7 @@ class MissedRuns:
     def _read(self) -> None:
         path, since, self._since = self._startd.config.get("STARTD_HISTORY"), self._since, float("inf")
         if path:
-            self._startd.lane.submit(
+            self._startd.thread.submit(
                 "startd history", lambda: _ended_runs(path, since), self._add, str(since)
             )
 

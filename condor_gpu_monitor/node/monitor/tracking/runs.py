@@ -65,7 +65,7 @@ class RunTracker:
         self._ledger, self._tracer, self._listener = ledger, tracer, listener
         self._exits = Exits(loop)
         self._began = clock.now()
-        self._docker_lane: WorkerThread | None = None
+        self._docker_thread: WorkerThread | None = None
         self._docker = startd.config.get("DOCKER").split()
         self._helpers = startd.config.hook_programs | set(self._docker[-1:])
         self._others: set[int] = set()  # the startd's children that are no GPU job's starter
@@ -290,7 +290,7 @@ class RunTracker:
             if not (starter.run and starter.job_process):
                 return
             if container:
-                starter.run.claim = starter.run.claim._replace(container=container.id)
+                starter.run.identity = starter.run.identity._replace(container=container.id)
             if container and container.pid:
                 self.suspensions.watch(starter, container.pid, last_seen)
             else:
@@ -298,8 +298,8 @@ class RunTracker:
                     name, backoff.failed(), lambda: self._inspect(starter, name, last_seen, backoff)
                 )
 
-        self._docker_lane = self._docker_lane or WorkerThread(self._loop, self._log)
-        self._docker_lane.submit(
+        self._docker_thread = self._docker_thread or WorkerThread(self._loop, self._log)
+        self._docker_thread.submit(
             "docker", lambda: docker.inspect(self._docker or ["docker"], name), learn, name
         )
 

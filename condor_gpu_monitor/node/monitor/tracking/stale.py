@@ -34,7 +34,7 @@ class StaleContexts:
         self.job_ids: dict[str, str] = {}  # by run
         self._loop, self._log, self._tracer, self._ledger = loop, log, tracer, ledger
         self._owners: dict[int, str] = {}
-        self._lane: WorkerThread | None = None
+        self._thread: WorkerThread | None = None
 
     def note_run(self, run: str, job_id: str) -> None:
         self.job_ids[run] = job_id
@@ -45,10 +45,10 @@ class StaleContexts:
     def adopt_leftovers(self, run: str, states: Iterable[DeviceState]) -> None:
         """Remember the untraced processes that were charged to an ending run as the ones that it leaves."""
         for state in states:
-            claims = [holder.claim for holder in self._ledger.holders(state.device.id)]
+            identities = [holder.identity for holder in self._ledger.holders(state.device.id)]
             for process in state.processes:
                 origin = self._tracer.origins.get(process.pid)
-                if origin and [c.run for c in claims if evidence(origin, c) != FOREIGN] == [run]:
+                if origin and [c.run for c in identities if evidence(origin, c) != FOREIGN] == [run]:
                     self._tracer.origins[process.pid] = origin._replace(run=run)
 
     def of(self, state: DeviceState, live_runs: Collection[str], offline: bool, now: float) -> Outsiders:
@@ -56,8 +56,10 @@ class StaleContexts:
 
         `live_runs` are the runs that have or may have a GPU.
         """
-        holders = [run.claim for run in self._ledger.holders(state.device.id) if run.claim.run in live_runs]
-        strays = self._ledger.stray_pids(state.device.id)
+        holders = [
+            run.identity for run in self._ledger.holders(state.device.id) if run.identity.run in live_runs
+        ]
+        wrong_gpu_pids = self._ledger.wrong_gpu_pids(state.device.id)
         stale, misplaced = [], []
         for process in state.processes:
             origin = self._tracer.origins.get(process.pid, Origin())
@@ -66,10 +68,10 @@ class StaleContexts:
             if self._tracer.in_pilot and origin.run in (None, OUTER_RUN):
                 continue  # the machine is not ours, so we judge only what our own jobs started
             if origin.run in live_runs:
-                misplaced += [process] * (process.pid in strays)
+                misplaced += [process] * (process.pid in wrong_gpu_pids)
             elif origin.run and (starter := starter_of(origin.run)) and starter.name == STARTER_NAME:
                 misplaced.append(process)
-            elif not offline and all(evidence(origin, claim) == FOREIGN for claim in holders):
+            elif not offline and all(evidence(origin, identity) == FOREIGN for identity in holders):
                 stale.append(process)
         return Outsiders(self._contexts(stale, now), self._contexts(misplaced, now), offline)
 
@@ -91,8 +93,8 @@ class StaleContexts:
     def look_up_owners(self, origins: Iterable[Origin]) -> None:
         for uid in {origin.uid for origin in origins if origin.uid is not None} - self._owners.keys():
             self._owners[uid] = str(uid)
-            self._lane = self._lane or WorkerThread(self._loop, self._log)
-            self._lane.submit("user names", partial(self._look_up, uid), key=str(uid))
+            self._thread = self._thread or WorkerThread(self._loop, self._log)
+            self._thread.submit("user names", partial(self._look_up, uid), key=str(uid))
 
     def _look_up(self, uid: int) -> None:
         self._owners[uid] = user_name(uid)

@@ -67,7 +67,7 @@ class Startd:
         self.start_log = StartLog(config.get("STARTD_LOG"))
         self.on_answer: Callable[[float], None] = lambda asked_at: None
         self.request_update: Callable[[str], None] = lambda slot: None
-        self.lane = WorkerThread(loop, log)
+        self.thread = WorkerThread(loop, log)
         self._loop, self._log, self._inventory = loop, log, inventory
         self._ids: list[str] = []
         self._described: set[str] = set()
@@ -94,7 +94,7 @@ class Startd:
         self._asked_at, self._asked_again = asked_at, False
         self._loop.cancel("startd")
         undescribed = [name for name in self._ids if name not in self._described]
-        self.lane.submit("startd", lambda: self._query(undescribed), lambda s: self._take(s, asked_at))
+        self.thread.submit("startd", lambda: self._query(undescribed), lambda s: self._take(s, asked_at))
 
     def reconfigured(self) -> None:
         """Note a reconfig of the startd, which may have changed its slots and whom it answers."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from condor_gpu_monitor.common.host import clock, freezer, proc
+from condor_gpu_monitor.common.host import clock, proc
 from condor_gpu_monitor.node.accounting import limits
 from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.accounting.ledger import Ledger
@@ -23,7 +23,7 @@ _PRECISION, _SHORTEST_LOOK, _LONGEST_LOOK = 0.005, 0.1, 1.0
 class _Watch:
     def __init__(self, pid: int, ran_at: float) -> None:
         self.pid = pid
-        self.freezers = freezer.freezer_files(proc.cgroups(pid))
+        self.freezers = proc.freezer_files(proc.cgroups(pid))
         self.ran_at = ran_at  # when it was last seen not to be halted
         self.halted_at = ran_at  # when it was last seen halted
         self.asked_at: float | None = None  # about this halt
@@ -57,7 +57,7 @@ class Suspensions:
         It stops a GPU's work, so they show it first, unless a kernel runs on.
         """
         watch, holdings = self._watches.get(starter.key), starter.run.holdings if starter.run else ()
-        is_busy = any(holding.is_busy_now and not holding.had_company for holding in holdings)
+        is_busy = any(holding.is_busy_now and not holding.had_foreign_processes for holding in holdings)
         is_due = watch and clock.now() - watch.ran_at > _LOOK_WHILE_BUSY
         if watch and (watch.asked_at is not None or not is_busy or is_due):
             self.look(starter)
@@ -66,12 +66,12 @@ class Suspensions:
         watch, now = self._watches.get(starter.key), clock.now()
         if not (watch and starter.run):
             return
-        if not freezer.is_halted(watch.pid, watch.freezers):
+        if not proc.is_halted(watch.pid, watch.freezers):
             self._note_running(starter, starter.run, watch, now)
             return
         watch.halted_at = now
         if starter.state is RunState.SUSPENDED:
-            delay = min(max(_PRECISION * (now - starter.run.claim.start), _SHORTEST_LOOK), _LONGEST_LOOK)
+            delay = min(max(_PRECISION * (now - starter.run.identity.start), _SHORTEST_LOOK), _LONGEST_LOOK)
             self._loop.soon(f"suspended {starter.key}", delay, partial(self.look, starter))
         elif watch.asked_at is None or now - watch.asked_at > _ASK_AGAIN_AFTER:
             watch.asked_at = now
@@ -81,15 +81,15 @@ class Suspensions:
         if starter.state is RunState.SUSPENDED:
             if now - watch.halted_at > limits.STALL_SECONDS:
                 # It may have worked for all this time.
-                run.doubt_working_time()
+                run.flag_working_time()
             self._ledger.unsuspend(run, now)
             starter.take(RunEvent.CONTINUED)
             self._on_change(starter)
         elif not watch.answered and now - (watch.asked_at or now) > limits.average_slack(
-            now - run.claim.start
+            now - run.identity.start
         ):
             # The startd has not said whether this was a suspension.
-            run.doubt_working_time()
+            run.flag_working_time()
         watch.ran_at, watch.asked_at, watch.answered = now, None, False
 
     def take_answer(self, starter: Starter, suspended_since: int | None) -> None:
@@ -100,13 +100,13 @@ class Suspensions:
         watch, now = self._watches.get(starter.key), clock.now()
         if not (watch and starter.run and starter.state is RunState.RUNNING):
             return
-        if not freezer.is_halted(watch.pid, watch.freezers):
+        if not proc.is_halted(watch.pid, watch.freezers):
             return
         watch.answered = True
         if suspended_since:
             since = min(max(watch.ran_at, suspended_since - clock.wall_offset()), now)
-            if now - since > _LATEST_NEWS + limits.average_slack(now - starter.run.claim.start):
-                starter.run.doubt_working_time()
+            if now - since > _LATEST_NEWS + limits.average_slack(now - starter.run.identity.start):
+                starter.run.flag_working_time()
             self._ledger.suspend(starter.run, since)
             starter.take(RunEvent.SUSPENDED)
             self._on_change(starter)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from condor_gpu_monitor.common.host import proc
-from condor_gpu_monitor.common.host.mounts import mounted_folders
+from condor_gpu_monitor.common.host.proc import mounted_folders
 from condor_gpu_monitor.common.model import Origin, ProcessId
 
 # Finished runs are remembered for the orphans that they leave.

@@ -26,7 +26,7 @@ from condor_gpu_monitor.pool.reports.capacity.matching import (
     with_gpu_names,
 )
 from condor_gpu_monitor.pool.reports.capacity.samples import (
-    Demand,
+    QueuedDemand,
     demands,
     installed_table,
     is_sampled,
@@ -51,7 +51,7 @@ RowKey = tuple[Any, ...]
 
 
 @dataclass
-class Figures:
+class CapacitySums:
     """One row's sums. `seconds` are of whole GPUs: `installed`, and those of `_SUMS` and `_SUM_OF_CAUSE`."""
 
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -60,7 +60,9 @@ class Figures:
     peak: float = 0.0
     most_installed: float = 0.0
     span: Period = field(default_factory=Period)  # its day or month, or the whole period
-    demands: set[Demand] = field(default_factory=set)  # of the waiting jobs that its GPUs may have suited
+    demands: set[QueuedDemand] = field(
+        default_factory=set
+    )  # of the waiting jobs that its GPUs may have suited
 
 
 class PeriodFigures:
@@ -84,7 +86,7 @@ class PeriodFigures:
         inventory = sampled_inventory(sampled, inventory) if sampled else inventory
         self.grouping, self.inventory, self.coverage = grouping, inventory, table.coverage
         self.has_reserved = table.has_reserved
-        self.by_key: defaultdict[RowKey, Figures] = defaultdict(Figures)
+        self.by_key: defaultdict[RowKey, CapacitySums] = defaultdict(CapacitySums)
         self.unlisted: set[str] = set()  # the machines and models that the inventory lacks at some time
         self._memories: dict[str | None, float] = {}  # MiB, by model
         matcher = self._create_kinds(table, spellings)
@@ -99,7 +101,7 @@ class PeriodFigures:
             self._add_installed(table, [(*matcher.names(row), row) for row in inventory.rows])
         self.has_causes = bool(sampled and sampled.selects_all and self.has_installed)
         self.has_demand = self.has_causes and not {"machine", "gpu"} & set(grouping.names)
-        self.unmatched: list[Demand] = []  # of the waiting jobs that no installed GPU suits
+        self.unmatched: list[QueuedDemand] = []  # of the waiting jobs that no installed GPU suits
         if sampled and self.has_causes:
             self._add_causes(sampled, matcher)
         if sampled and self.has_demand:
@@ -178,7 +180,7 @@ class PeriodFigures:
         ):
             seconds = defaultdict(float, zip(_SUMS, sums))
             key = grouping.decoded(list(values.values()))
-            self.by_key[key] = Figures(seconds, (jobs, median, slow), models or (), peak or 0.0)
+            self.by_key[key] = CapacitySums(seconds, (jobs, median, slow), models or (), peak or 0.0)
         # Percentiles don't add up, so each total needs its own. Only a group has subtotals.
         place = grouping.names.index("group") if "group" in grouping.names else None
         totals = [list(self.by_key), *(members for _, members in grouping.families(self.by_key))]
@@ -249,10 +251,10 @@ class PeriodFigures:
             for name, amount in part.seconds.items():
                 seconds[name] += amount
         first, with_waits = (
-            next(iter(found.values()), Figures()),
+            next(iter(found.values()), CapacitySums()),
             [it for it in found.values() if it.waits[0]],
         )
-        waits = with_waits[0].waits if with_waits else Figures.waits
+        waits = with_waits[0].waits if with_waits else CapacitySums.waits
         if len(with_waits) > 1:
             held = {key for key, it in found.items() if "used" in it.seconds}
             waits = self._total_waits[frozenset(held)]

@@ -104,8 +104,8 @@ class InventoryMatcher:
         times = [row.during for row in own if self._patterns[row.model] == best]
 
         def lists(pattern: ModelPattern, during: Period) -> bool:
-            is_rival = pattern.profile != best.profile or any(it.overlap(*during) for it in times)
-            return pattern == best or (not is_rival and listed_as([pattern], *gpu[1:]) is not None)
+            competes = pattern.profile != best.profile or any(it.overlap(*during) for it in times)
+            return pattern == best or (not competes and listed_as([pattern], *gpu[1:]) is not None)
 
         return [row for row in own if lists(self._patterns[row.model], row.during)]
 

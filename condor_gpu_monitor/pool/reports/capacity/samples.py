@@ -16,7 +16,7 @@ from condor_gpu_monitor.pool.reports.capacity.verdict import LONG_WAIT
 from condor_gpu_monitor.pool.reports.hours.table import HoursTable
 
 
-class Request(NamedTuple):
+class GpuRequirement(NamedTuple):
     """What waiting jobs ask of a GPU. Memory is in MiB, and `expression` is their RequireGPUs."""
 
     min_memory: float | None
@@ -47,10 +47,10 @@ class Request(NamedTuple):
         return ad.eval("Accepts") is not False
 
 
-class Demand(NamedTuple):
+class QueuedDemand(NamedTuple):
     """The jobs that waited with one request in one span of the period."""
 
-    request: Request
+    request: GpuRequirement
     span: Period
     gpu_seconds: float  # the GPUs that they asked for, times their wait
     at_end: int  # jobs
@@ -91,7 +91,7 @@ def sampled_inventory(found: HoursTable, sheet: GpuInventory | None) -> GpuInven
     )
 
 
-def demands(found: HoursTable, spans: Sequence[Period]) -> Iterator[Demand]:
+def demands(found: HoursTable, spans: Sequence[Period]) -> Iterator[QueuedDemand]:
     """The demand in each span. A span that outlasts the samples ends, for this, at the last one."""
     database, last = found.table.database, found.sampled.until if found.sampled else 0
     rows = ((number, span.since, min(span.until, last)) for number, span in enumerate(spans))
@@ -110,4 +110,4 @@ def demands(found: HoursTable, spans: Sequence[Period]) -> Iterator[Demand]:
         GROUP BY ALL""",
         LONG_WAIT,
     ):
-        yield Demand(Request(*request), spans[span], gpu_seconds, at_end, throughout)
+        yield QueuedDemand(GpuRequirement(*request), spans[span], gpu_seconds, at_end, throughout)

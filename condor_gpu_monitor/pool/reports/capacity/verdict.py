@@ -57,8 +57,8 @@ def _judge(row: Row, evidence: Evidence) -> tuple[str, str]:
             f"Jobs used only {percent(use)} of the time that they held{meanwhile}. {_reclaiming(row)}"
             "The report on idle GPUs says whose they are; start there before you buy more."
         )
-    if doubt := _doubt(row, evidence):
-        return "unknown", doubt
+    if why_unknown := _why_unknown(row, evidence):
+        return "unknown", why_unknown
     held = f"Jobs held {percent(occupancy)} of the installed hours"
     if queue and occupancy >= FULL:
         return "short", f"{held}, and {queue}. {_reclaiming(row)}{_more(row, 'More GPUs would be used.')}"
@@ -85,7 +85,7 @@ def _long_wait(row: Row) -> str:
     return ""
 
 
-def _doubt(row: Row, evidence: Evidence) -> str | None:
+def _why_unknown(row: Row, evidence: Evidence) -> str | None:
     """Why the row's occupancy can't bear a verdict, if it can't."""
     if row["Occupancy"] is None:
         return "No installed GPUs are known, to compare the allocated hours with."

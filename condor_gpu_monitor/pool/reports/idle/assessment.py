@@ -39,7 +39,7 @@ class IdleRules(NamedTuple):
 DEFAULT_RULES = IdleRules()
 
 
-class IdlePeriod(NamedTuple):
+class IdleInterval(NamedTuple):
     kind: str  # slow-start, stalled or went-idle
     since: float  # Unix time, within the run's dates
     until: float
@@ -54,7 +54,7 @@ class Assessment(NamedTuple):
     kinds: Sequence[str | None]  # how each device was idle throughout, apart from its `surplus`; or None
     working: float = 0.0  # the number of GPUs that did work
     use: float = 0.0  # of each of those, outside the idle periods
-    periods: Sequence[IdlePeriod] = ()
+    periods: Sequence[IdleInterval] = ()
     stalls_recur: bool = False  # The `stalled` periods are then dips in the use, which may not reach idle.
     has_bad_timeline: bool = False
 
@@ -146,7 +146,7 @@ def _steps(run: RunRow, working: float, rules: IdleRules) -> list[_Step] | None:
     )
 
 
-def _idle_periods(run: RunRow, steps: list[_Step], rules: IdleRules) -> tuple[list[IdlePeriod], bool]:
+def _idle_periods(run: RunRow, steps: list[_Step], rules: IdleRules) -> tuple[list[IdleInterval], bool]:
     """The run's long idle periods in order, and whether its stalls recur."""
     periods, recur, end = [], False, None
     # Every job takes a while to load its data and to write its results.
@@ -169,14 +169,14 @@ def _idle_periods(run: RunRow, steps: list[_Step], rules: IdleRules) -> tuple[li
             end.until if end else (run.figures_start or run.started) + run.run_measured + run.run_suspended
         )
         until = min(max(until, run.started + idle), run.ended)
-        end = IdlePeriod("went-idle", until - idle, until, idle)
+        end = IdleInterval("went-idle", until - idle, until, idle)
     return [*periods, end] if end and end.seconds >= usual_delay else periods, recur
 
 
-def _period(kind: str, steps: Sequence[_Step], usual: float = 0) -> IdlePeriod:
+def _period(kind: str, steps: Sequence[_Step], usual: float = 0) -> IdleInterval:
     """The steps as one period. All their time is lost, or with `usual` what they fall short of that use."""
     lost = sum(step.seconds * (1 - step.use / usual if usual else 1) for step in steps)
-    return IdlePeriod(kind, steps[0].since, steps[-1].since + steps[-1].seconds, lost)
+    return IdleInterval(kind, steps[0].since, steps[-1].since + steps[-1].seconds, lost)
 
 
 def _steps_before_work(steps: Sequence[_Step], work: float, below: float) -> int:
@@ -189,7 +189,7 @@ def _steps_before_work(steps: Sequence[_Step], work: float, below: float) -> int
     return count
 
 
-def _stalls(run: RunRow, steps: Sequence[_Step], rules: IdleRules) -> tuple[list[IdlePeriod], bool]:
+def _stalls(run: RunRow, steps: Sequence[_Step], rules: IdleRules) -> tuple[list[IdleInterval], bool]:
     """The recurring dips in the use if they cost a tenth of the run, and else its long pauses."""
 
     def under(limit: float) -> list[list[_Step]]:

@@ -17,8 +17,8 @@ from condor_gpu_monitor.pool.history.coverage import Coverage
 from condor_gpu_monitor.pool.history.run import schedd_of
 from condor_gpu_monitor.pool.history.schedds import HELD_A_GPU, RUNNING, queue_ads
 from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
-from condor_gpu_monitor.pool.reports.idle.claim import Idleness, Viewpoint
 from condor_gpu_monitor.pool.reports.idle.now import IdleNow, idle_table
+from condor_gpu_monitor.pool.reports.idle.slot import Idleness, Viewpoint
 from condor_gpu_monitor.pool.reports.leases.gather import present_lease_use
 from condor_gpu_monitor.pool.reports.leases.use import LeaseUse
 from condor_gpu_monitor.pool.reports.sources import Sources

@@ -26,7 +26,7 @@ from condor_gpu_monitor.pool.billing.rates import Rates, cents
 from condor_gpu_monitor.pool.history.coverage import Coverage
 from condor_gpu_monitor.pool.reports.grouping import id_fields
 from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
-from condor_gpu_monitor.pool.reports.idle.claim import (
+from condor_gpu_monitor.pool.reports.idle.slot import (
     KINDS,
     Idleness,
     Viewpoint,
@@ -40,7 +40,10 @@ _NO_WASTE = "starting", "suspended", "unmeasured", "closed", "free", "stale-cont
 
 
 class IdleNow:
-    """`jobs` has the running jobs' ads, by GlobalJobId, as far as their schedds answered."""
+    """Finds the GPUs that are idle now.
+
+    `jobs` has the running jobs' ads, by GlobalJobId, as far as their schedds answered.
+    """
 
     def __init__(
         self, leases: LeaseUse, coverage: Coverage, jobs: Mapping[str, Ad], rules: IdleRules, view: Viewpoint

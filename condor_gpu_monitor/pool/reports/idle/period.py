@@ -29,7 +29,7 @@ from condor_gpu_monitor.pool.reports.idle.assessment import (
     IdleRules,
     assess,
 )
-from condor_gpu_monitor.pool.reports.idle.claim import KINDS
+from condor_gpu_monitor.pool.reports.idle.slot import KINDS
 from condor_gpu_monitor.pool.reports.usage.report import HOURS_COLUMNS, usage_figures
 
 # The columns of `findings`. A device of a run has a row only if some of its time is to be listed.

@@ -61,17 +61,17 @@ def advise(job: Job, known_gpus: Callable[[], KnownGpus]) -> list[Advice]:
             "the claim of a larger job. Its request is not at fault. Tell the pool's admins."
         )
         advice.append(Advice("surplus", text))
-    found, doubt = job.assessment()
-    if doubt == Reason.WRONG_GPU:
+    found, why_unjudged = job.assessment()
+    if why_unjudged == Reason.WRONG_GPU:
         text = "It computed on a GPU that it was not given. Don't set or clear CUDA_VISIBLE_DEVICES in it."
         return [*advice, Advice("wrong-gpu", text)]
     if is_cut_short(run):
         return advice
-    if doubt == "starting":
+    if why_unjudged == "starting":
         text = f"It is too early for advice: ask again once its figures cover {show_duration(STARTING)}."
         return [*advice, Advice("starting", text)]
-    if doubt:
-        text = f"There is no sure figure to advise from: {explain(doubt)}."
+    if why_unjudged:
+        text = f"There is no sure figure to advise from: {explain(why_unjudged)}."
         return [
             *advice,
             Advice("unmeasured", f"{text} `condor_gpu_monitor diagnose` on the node tells more."),

@@ -72,7 +72,7 @@ class JobReport(dict[str, Any]):
 def describe_job(
     key: JobKey, job: Job, slot: LiveSlot | None, known_gpus: Callable[[], KnownGpus]
 ) -> JobReport:
-    """`slot` is the one on which the job runs, if any."""
+    """Build the report on one job. `slot` is the one on which it runs, if any."""
     ad, runs = job.ad, job.runs
     fields = {
         **key.ids(),

@@ -121,7 +121,10 @@ def _why_unfit(gpu: OfferedGpu, request: Request) -> str | None:
 
 
 def offers_of(slots: Iterable[Ad]) -> list[Offer]:
-    """From ads with `OFFER_ATTRIBUTES`. A GPU that is in use is described only by its dynamic slot."""
+    """What the slots offer, from ads with `OFFER_ATTRIBUTES`.
+
+    A GPU that is in use is described only by its dynamic slot.
+    """
     by_id: dict[tuple[str, str | None], Ad] = {}
     whole, offers = [], []
     for ad in slots:

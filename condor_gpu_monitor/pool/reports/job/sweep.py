@@ -31,7 +31,10 @@ _COUNTS, _HOURS = ("WithoutGPUs", "Failed", "Retried"), ("GPUHoursRetried", "GPU
 
 
 class Sweep:
-    """`summary` has the fields of the JSON, but for `Jobs`. `slots` are the running jobs', by GlobalJobId."""
+    """A sweep's totals and rows.
+
+    `summary` has the fields of the JSON, but for `Jobs`. `slots` are the running jobs', by GlobalJobId.
+    """
 
     def __init__(
         self, jobs: Selection, slots: Mapping[str, LiveSlot], gpus: KnownGpus, notes: list[str]
@@ -94,8 +97,11 @@ class Sweep:
         runs, node = job.runs, text(job.ad.get("dagnodename"))
         later_try = "SELECT 1 FROM ads WHERE schedd = ? AND dag = ? AND node = ? AND cluster > ? LIMIT 1"
         retried = bool(node and self._jobs.values(later_try, key.schedd, dag_of(job.ad), node, key.cluster))
-        found, doubt = job.assessment() if runs else (None, None)
-        judged, busy_cpus = None if doubt else found, job.busy_cpus() if runs and not doubt else None
+        found, why_unjudged = job.assessment() if runs else (None, None)
+        judged, busy_cpus = (
+            None if why_unjudged else found,
+            job.busy_cpus() if runs and not why_unjudged else None,
+        )
         own = [run for run in runs if run.reason != Reason.WRONG_GPU and job.ad_of(run)[0].memory is not None]
         peak, size = max(map(job.peak, own), default=(0, 0))
         self._advice.add(key.job_id, job, judged, busy_cpus, (peak, size))
@@ -106,13 +112,13 @@ class Sweep:
         self._statuses[job.status or "unknown"] += 1
         amounts = not (job.gpus or runs), job.has_failed, retried, seconds[0] * retried, lost, in_surplus
         self._totals = [total + more for total, more in zip(self._totals, amounts)]
-        self.unjudged.update([doubt] if doubt else [])
+        self.unjudged.update([why_unjudged] if why_unjudged else [])
         if job.status == "idle" and job.gpus:
             self.first_waiting = self.first_waiting or job
         average = runs[-1].average or 0 if judged else 0
         signs = {
             "gpu-errors": any(fields.errors for _, fields, _ in job.records),
-            "wrong-gpu": doubt == Reason.WRONG_GPU,
+            "wrong-gpu": why_unjudged == Reason.WRONG_GPU,
             "never-used": judged and judged.is_untouched and not job.has_failed,
             "memory-full": is_full(peak, size),
             "failed": job.has_failed,
@@ -131,7 +137,7 @@ class Sweep:
             "Utilization": round(average / runs[-1].gpus, 6) if judged else None,
             "Memory": peak if peak or any(job.ad_of(run)[0].memory == 0 for run in own) else None,
             "CpusBusy": busy_cpus,
-            "Reason": doubt,
+            "Reason": why_unjudged,
             "StandsOut": [sign for sign, holds in signs.items() if holds],
         }
         use = average / (runs[-1].gpus - surplus) if judged else None

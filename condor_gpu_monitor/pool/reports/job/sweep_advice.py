@@ -40,7 +40,10 @@ _COUNTED = {
 
 
 class SweepAdvice:
-    """Give each job to `add`, and then ask for the `request` and the `reasons`."""
+    """Works out a sweep's submit lines.
+
+    Give each job to `add`, and then ask for the `request` and the `reasons`.
+    """
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -58,7 +61,10 @@ class SweepAdvice:
         busy_cpus: float | None,
         memory: tuple[float, float],
     ) -> None:
-        """`found` is None for a job that can't be judged. `memory` is its peak and its GPU's size, in MiB."""
+        """Take one job into account.
+
+        `found` is None for a job that can't be judged. `memory` is its peak and its GPU's size, in MiB.
+        """
         if not job.gpus:
             return
         run, asked = (

@@ -41,7 +41,7 @@ class NotQueued(UserError):
     """The schedds answered, and have none of the jobs that are wanted."""
 
 
-class Poll(NamedTuple):
+class WatchPoll(NamedTuple):
     """The state of the watched jobs at one poll."""
 
     time: float
@@ -75,7 +75,7 @@ class Watch:
         self._batch_ids: set[tuple[str, object]] = set()  # of the DAGs that have had a GPU job
         self._has_polled = False
 
-    def poll(self, now: float) -> Poll:
+    def poll(self, now: float) -> WatchPoll:
         notes: list[str] = []
         silent: dict[str, str] = {}
         found = self._in_queue(notes, silent)
@@ -104,7 +104,7 @@ class Watch:
         slots = self._startds.poll(list(running.values()), now)
         rows = [current_row(key, ad, slots.get(key.global_id), now, notes) for key, ad in running.items()]
         rows.sort(key=lambda row: (not row["Marked"], row["HoldTime"] or 0, not row["Errors"]))
-        return Poll(
+        return WatchPoll(
             now,
             rows,
             len(active) - len(running),
@@ -141,7 +141,7 @@ class Watch:
         return jobs
 
     def _find_schedds_again(self) -> None:
-        """One that restarts may come back at another address."""
+        """Look up the schedds again, since one that restarts may come back at another address."""
         try:
             addresses = {ad["name"]: ad for ad in self._pool.schedds()[0]}
         except UserError:

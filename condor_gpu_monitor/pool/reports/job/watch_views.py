@@ -7,7 +7,7 @@ from condor_gpu_monitor.common.reasons import explain
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table, duration_column, mebibytes, percent
 from condor_gpu_monitor.pool.history.run import schedd_of
 from condor_gpu_monitor.pool.reports.job.drawing import sparkline
-from condor_gpu_monitor.pool.reports.job.watch import Poll
+from condor_gpu_monitor.pool.reports.job.watch import WatchPoll
 
 SPARKLINE_COLUMNS = 16
 LONGEST_NAME, LONGEST_REASON = 24, 400
@@ -30,13 +30,13 @@ FIRST_TO_GO = (
 )
 
 
-def heading(poll: Poll) -> str:
+def heading(poll: WatchPoll) -> str:
     counts = {"waiting": poll.waiting, "held": len(poll.held), "ended": poll.ended}
     others = "".join(f", {count:,} {state}" for state, count in counts.items() if count)
     return f"{show_time(poll.time)}: {len(poll.running):,} GPU job(s) running{others}"
 
 
-def table(poll: Poll, encoding: str) -> Table:
+def table(poll: WatchPoll, encoding: str) -> Table:
     schedds = {schedd_of(row["GlobalJobId"] or "") for row in poll.running}
     rows = [{**row, **_words(row, poll.time, encoding)} for row in poll.running]
 
@@ -89,7 +89,7 @@ def _state(row: Row, now: float) -> str | None:
     return row["Reason"] and str(row["Reason"])[:LONGEST_NAME]
 
 
-def alerts(poll: Poll) -> list[str]:
+def alerts(poll: WatchPoll) -> list[str]:
     """Sentences on the marks, GPU errors and holds that the jobs' owner should act on."""
     marked = [
         f"Job {row['JobId']} is marked idle"
@@ -110,7 +110,7 @@ def alerts(poll: Poll) -> list[str]:
     return [line for lines in (marked, errors, held) for line in _first_few(lines)]
 
 
-def remarks(poll: Poll) -> list[str]:
+def remarks(poll: WatchPoll) -> list[str]:
     reasons = dict.fromkeys(str(row["Reason"])[:LONGEST_REASON] for row in poll.running if row["Reason"])
     explained = [f"Caution: {explain(reason)}." for reason in reasons if explain(reason) != reason]
     return [*_first_few(explained), *_first_few([f"Note: {note}." for note in poll.notes])]

@@ -8,7 +8,7 @@ from condor_gpu_monitor.common.inputs.times import show_duration, show_time
 from condor_gpu_monitor.common.tables.columns import Column, Table
 from condor_gpu_monitor.leases.database import Change
 from condor_gpu_monitor.pool.history.coverage import Coverage
-from condor_gpu_monitor.pool.reports.idle.claim import on_machine
+from condor_gpu_monitor.pool.reports.idle.slot import on_machine
 from condor_gpu_monitor.pool.reports.leases.devices import Machines
 from condor_gpu_monitor.pool.reports.leases.enforcement import NOT_RECORDED, enforcement_problem
 from condor_gpu_monitor.pool.reports.leases.use import (

@@ -14,7 +14,7 @@ from condor_gpu_monitor.pool.allocation.shares import whole_device
 
 
 class Machine:
-    """It has no slots if the pool doesn't know it."""
+    """One machine's slots and devices. It has no slots if the pool doesn't know it."""
 
     def __init__(self, name: str, slots: Sequence[LiveSlot]) -> None:
         self.name, self.slots = name, slots
@@ -39,18 +39,21 @@ class Machine:
         return self.by_key.get(gpu_key(self.name, name)[1])
 
     def at_index(self, index: int) -> list[LeasedGpu]:
-        """As nvidia-smi counts. A sliced board's index means all its slices."""
+        """The devices at an index of nvidia-smi's. A sliced board's index means all its slices."""
         every = (live for slot in self.slots for live in slot.gpus)
         ids = {live.gpu.id for live in every if number(live.status.get("Index")) == index}
         return [gpu for gpu in self.gpus if gpu.id in ids]
 
     def kinds_like(self, kind: Kind) -> dict[Kind, LeasedGpu]:
-        """One device of each. A model's variants count only if none has that very name."""
+        """One device of each kind that is like `kind`.
+
+        A model's variants count only if none has that very name.
+        """
         same = {gpu.kind: gpu for gpu in self.gpus if is_like(kind, gpu.kind, True)}
         return same or {gpu.kind: gpu for gpu in self.gpus if is_like(kind, gpu.kind, False)}
 
     def as_now(self, leased: LeasedGpu) -> LeasedGpu:
-        """With what the slots say of its kind, where they leave no doubt."""
+        """The leased GPU with the kind that the slots give it, where that is unambiguous."""
         alike = list(self.kinds_like(leased.kind).values())
         found = self.named(leased.id) or (alike[0] if len(alike) == 1 else leased)
         return found._replace(id=leased.id, model=found.model or leased.model)
@@ -92,7 +95,7 @@ class Machines:
             self.any_enforces |= slot.ad.get("gpusleasesenforced") is True
 
     def named(self, name: str) -> Machine:
-        """By its short name or its full one."""
+        """The machine with this short or full name."""
         if name not in self._named:
             slots = self._by_host.get(machine_key(name), ())
             self._named[name] = Machine(name, [slot for slot in slots if same_machine(slot.machine, name)])

@@ -1,4 +1,4 @@
-"""Whether a machine keeps a lease as the book has it."""
+"""Whether a machine enforces a lease as the database has it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ GRACE = 60
 
 
 def enforcement_problem(lease: Lease, change: Change, machines: Machines) -> tuple[str, str] | None:
-    """A pool in which no node enforces leases has chosen only to record them."""
+    """Why the lease's machine doesn't enforce it, or None.
+
+    A pool in which no node enforces leases has chosen only to record them.
+    """
     machine, is_current = machines.named(lease.machine), lease.released is None
     if not machine.enforces:
         if not (is_current and (machines.any_enforces or lease.enforced)):

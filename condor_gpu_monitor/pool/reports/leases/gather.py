@@ -16,7 +16,7 @@ from condor_gpu_monitor.pool.reports.sources import Sources
 def lease_use_over(
     sources: Sources, leases: Sequence[Lease], period: Period, now: float
 ) -> tuple[LeaseUse, Coverage]:
-    """Of the leases that touch the period. The history is read from the first one's start."""
+    """The use of the leases that touch the period. The history is read from the first one's start."""
     leases = [lease for lease in leases if period.overlap(lease.start, lease.expires)]
     period = period._replace(since=max(period.since, min([now, *(lease.start for lease in leases)])))
     history = sources.history(period)
@@ -29,7 +29,7 @@ def lease_use_over(
 def present_lease_use(
     sources: Sources, leases: Sequence[Lease], slots: list[LiveSlot] | None, now: float
 ) -> tuple[LeaseUse, Coverage]:
-    """The history is read only as far back as the active leases need."""
+    """The present use of the leases. The history is read only as far back as the active ones need."""
     starts = [lease.start for lease in leases if lease.status(now) == "active"]
     period = Period(min(starts, default=now))
     joined, history = LeaseUse(leases, period, now, slots), sources.history(period)

@@ -15,7 +15,7 @@ from condor_gpu_monitor.leases.lease import Lease, LeasedGpu
 from condor_gpu_monitor.pool.ads.live import Activity, LiveSlot
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
-from condor_gpu_monitor.pool.reports.leases.seats import seat_leases
+from condor_gpu_monitor.pool.reports.leases.assignment import assign_leases
 
 USED, IDLE, NEVER_STARTED, STILL_HELD = "used", "idle", "never-started", "still-held"
 UNMEASURED, UNKNOWN = "unmeasured", "unknown"
@@ -97,7 +97,7 @@ class LeaseUse:
         self._uses = {it.id: Use(it, Period(max(it.start, since), min(it.end, until))) for it in leases}
         self.uses = list(self._uses.values())
         self._reach = lru_cache(maxsize=1)(_reach_of)
-        self._seats = seat_leases(leases, slots or (), now)
+        self._assignment = assign_leases(leases, slots or (), now)
         for slot in slots or ():
             for live in slot.gpus if slot.claimed else ():
                 for use, _ in self.on(slot.machine, live.gpu):
@@ -141,7 +141,9 @@ class LeaseUse:
 
     def on(self, machine: str, gpu: Gpu) -> Iterator[tuple[Use, LeasedGpu]]:
         """The leases that answer for the GPU now, the latest first. Some may have ended."""
-        return ((self._uses[lease.id], leased) for lease, leased in self._seats.get((machine, gpu.id), ()))
+        return (
+            (self._uses[lease.id], leased) for lease, leased in self._assignment.get((machine, gpu.id), ())
+        )
 
     def is_known(self, use: Use, coverage: Coverage, since: float | None = None) -> bool:
         """Whether the history has all the runs of the lease's time so far, or of its part after `since`."""

@@ -21,10 +21,10 @@ from condor_gpu_monitor.pool.reports.grouping import Grouping
 from condor_gpu_monitor.pool.reports.hours.causes import CAUSES
 from condor_gpu_monitor.pool.reports.hours.table import hours_table
 from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
-from condor_gpu_monitor.pool.reports.idle.claim import Viewpoint
 from condor_gpu_monitor.pool.reports.idle.gather import idle_findings
 from condor_gpu_monitor.pool.reports.idle.now import idle_table
 from condor_gpu_monitor.pool.reports.idle.period import idle_over_period
+from condor_gpu_monitor.pool.reports.idle.slot import Viewpoint
 from condor_gpu_monitor.pool.reports.leases.use import LeaseUse
 from condor_gpu_monitor.pool.reports.page import charts
 from condor_gpu_monitor.pool.reports.page.render import render

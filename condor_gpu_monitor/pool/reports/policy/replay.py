@@ -32,7 +32,10 @@ class Hold(NamedTuple):
 
 
 class RunReplay:
-    """`was_held` says that the real idle policy ended the run, which was thus idle after its last figures."""
+    """Replays the idle policy over one run.
+
+    `was_held` says that the real idle policy ended the run, which was thus idle after its last figures.
+    """
 
     def __init__(self, run: JobRun, steps: Sequence[Step], was_held: bool) -> None:
         self.run, self.step_seconds = run, max(step.seconds for step in steps)
@@ -93,7 +96,7 @@ class RunReplay:
         return STOPS_EARLY if self._unseen and not self._lag and length + self._unseen >= limit else None
 
     def _measured_steps(self) -> Iterator[tuple[Step, float, bool]]:
-        """Each with its use, and whether a gap before it has ended all idle periods."""
+        """Yield each measured step with its use, and whether a gap before it has ended all idle periods."""
         gap = 0.0
         for step in self._steps:
             if step.average is None:
@@ -151,7 +154,7 @@ class RunReplay:
                 yield self._steps[0].start + limit, gpu.average > 0 or self._has_gaps
 
     def _device_starts(self) -> list[float]:
-        """Of the periods in which a GPU was idle on average until the run's last figures."""
+        """The starts of the periods in which a GPU was idle on average until the run's last figures."""
         first = self._steps[0].start
         return [max(gpu.mostly_idle_since, first) for gpu in self.run.devices if gpu.mostly_idle_since]
 

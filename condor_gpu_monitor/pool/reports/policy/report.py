@@ -49,7 +49,7 @@ class Rehearsal:
         self.unjudged: list[Row] = []
 
     def add(self, run: JobRun, replayed: RunReplay | str, rules: Sequence[IdleRule]) -> None:
-        """`rules` are those that apply to the job. An exempt one has none."""
+        """Replay one run under the `rules` that apply to its job. An exempt job has none."""
         limits = {rule: self.limits[rule] for rule in rules if rule in self.limits}
         if isinstance(replayed, str):
             if limits and run.seconds >= min(limits.values()):
@@ -71,7 +71,10 @@ class Rehearsal:
             self._add_unjudged(run, why)
 
     def _first_hold(self, replayed: RunReplay, limits: Limits) -> Hold | None:
-        """None too if it is outside the report's period. Of two in one step, the plainer rule is named."""
+        """The run's first hold, or None if there is none in the report's period.
+
+        Of two in one step, the plainer rule is named.
+        """
         holds = list(filter(None, (replayed.hold(rule, limit) for rule, limit in limits.items())))
         first = min((hold.time for hold in holds), default=0.0)
         near = [hold for hold in holds if hold.time <= first + replayed.step_seconds]

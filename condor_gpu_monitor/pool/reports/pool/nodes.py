@@ -21,12 +21,12 @@ from condor_gpu_monitor.common.tables.columns import mebibytes
 from condor_gpu_monitor.leases.lease import MAX_GPUS, Lease
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.live import SICK_HEALTH, LiveGpu, LiveSlot, blocking_contexts
-from condor_gpu_monitor.pool.reports.leases.seats import seat_leases
+from condor_gpu_monitor.pool.reports.leases.assignment import assign_leases
 from condor_gpu_monitor.pool.reports.pool.failures import FailureSpot
 from condor_gpu_monitor.pool.reports.pool.monitors import MonitorState, monitor_of
 
 
-class Use(Code):
+class GpuUse(Code):
     """What a GPU is doing. Of two uses that fit it, the earlier holds."""
 
     SICK = "Sick"
@@ -39,7 +39,7 @@ class Use(Code):
     CLOSED = "Closed"
 
 
-_RANK = {use: rank for rank, use in enumerate(Use)}
+_RANK = {use: rank for rank, use in enumerate(GpuUse)}
 _NAMELESS = LiveGpu(UNKNOWN_GPU, {})
 
 
@@ -55,7 +55,7 @@ class Node(NamedTuple):
 
     machine: str
     models: list[str]
-    counts: Counter[Use]
+    counts: Counter[GpuUse]
     monitor: MonitorState
     versions: list[str]
     sick: list[SickGpu]
@@ -87,7 +87,7 @@ def with_failures(nodes: Iterable[Node], spots: Sequence[FailureSpot]) -> list[N
 
 
 def _node(machine: str, startds: Sequence[Sequence[LiveSlot]], leases: Sequence[Lease], now: float) -> Node:
-    uses: dict[tuple[int, str], Use] = {}
+    uses: dict[tuple[int, str], GpuUse] = {}
     sick: dict[str, SickGpu] = {}
     models: set[str | None] = set()
     versions: set[str | None] = set()
@@ -101,14 +101,16 @@ def _node(machine: str, startds: Sequence[Sequence[LiveSlot]], leases: Sequence[
         versions.update(text(slot.ad.get("gpusmonitorversion")) for slot in whole)
         found, ailing = _uses(slots, whole), _sick(slots)
         for name, sentence in _stale_contexts(slots).items():
-            found[name] = min(found[name], Use.BLOCKED, key=_RANK.__getitem__)
+            found[name] = min(found[name], GpuUse.BLOCKED, key=_RANK.__getitem__)
             problems.append(sentence)
         _set_leased(found, slots, leases, now)
         sick.update(ailing)
         for name, use in found.items():
             # A UUID is the machine's own, but each pilot has a CUDA0.
             key = 0 if name.startswith(("GPU-", "MIG-")) else place, name
-            use = Use.SICK if name in ailing else Use.UNMEASURED if state is MonitorState.SILENT else use
+            use = (
+                GpuUse.SICK if name in ailing else GpuUse.UNMEASURED if state is MonitorState.SILENT else use
+            )
             uses[key] = min(use, uses.get(key, use), key=_RANK.__getitem__)
     return Node(
         machine,
@@ -121,9 +123,9 @@ def _node(machine: str, startds: Sequence[Sequence[LiveSlot]], leases: Sequence[
     )
 
 
-def _uses(slots: Sequence[LiveSlot], whole: Sequence[LiveSlot]) -> dict[str, Use]:
+def _uses(slots: Sequence[LiveSlot], whole: Sequence[LiveSlot]) -> dict[str, GpuUse]:
     """The use of each of one startd's GPUs, by id. `whole` are its static and partitionable slots."""
-    uses = {name: Use.CLOSED for slot in whole for name in gpu_ids(slot.ad.get("offlinegpus"))}
+    uses = {name: GpuUse.CLOSED for slot in whole for name in gpu_ids(slot.ad.get("offlinegpus"))}
     for place, slot in enumerate(slots):
         for live in slot.gpus:
             use, name = _use(slot, live), str(live.gpu.id)
@@ -132,17 +134,17 @@ def _uses(slots: Sequence[LiveSlot], whole: Sequence[LiveSlot]) -> dict[str, Use
         # Where the GPUs are a bare count, each slot has its own, and none can be measured.
         if not slot.gpus and slot.ad.get("backfillslot") is not True:
             for each in range(int(within(slot.ad.get("gpus"), MAX_GPUS) or 0)):
-                uses[f"{place}.{each}"] = Use.UNMEASURED if slot.claimed else _use(slot, _NAMELESS)
+                uses[f"{place}.{each}"] = GpuUse.UNMEASURED if slot.claimed else _use(slot, _NAMELESS)
     return uses
 
 
-def _use(slot: LiveSlot, live: LiveGpu) -> Use:
+def _use(slot: LiveSlot, live: LiveGpu) -> GpuUse:
     if not slot.claimed:
-        return Use.CLOSED if slot.closed_by(live.gpu) else Use.FREE
+        return GpuUse.CLOSED if slot.closed_by(live.gpu) else GpuUse.FREE
     if not slot.global_job_id:
-        return Use.IDLE
+        return GpuUse.IDLE
     activity = slot.activity(live)
-    return Use.UNMEASURED if activity.unmeasured else Use.IDLE if activity.idle else Use.BUSY
+    return GpuUse.UNMEASURED if activity.unmeasured else GpuUse.IDLE if activity.idle else GpuUse.BUSY
 
 
 def _latest_statuses(slots: Iterable[LiveSlot]) -> dict[str, Ad]:
@@ -181,15 +183,17 @@ def _sick(slots: Sequence[LiveSlot]) -> dict[str, SickGpu]:
     return sick
 
 
-def _set_leased(uses: dict[str, Use], slots: Sequence[LiveSlot], leases: Sequence[Lease], now: float) -> None:
+def _set_leased(
+    uses: dict[str, GpuUse], slots: Sequence[LiveSlot], leases: Sequence[Lease], now: float
+) -> None:
     """Marks the free GPUs that leases keep: as many as the node says, or else those in the database."""
     whole = (slot for slot in slots if slot.ad.get("dynamicslot") is not True)
     kept = [(slot, count) for slot in whole if (count := within(slot.ad.get("gpuskept"), 1e6)) is not None]
     for slot, shares in kept:
         names = [str(live.gpu.id) for live in slot.gpus]
         count = math.ceil(shares * len(set(names)) / len(names)) if names else 0
-        free = [name for name in dict.fromkeys(names) if uses[name] is Use.FREE]
-        uses.update(dict.fromkeys(free[:count], Use.LEASED))
-    for _, name in seat_leases(leases, slots, now) if leases and not kept else ():
-        if uses.get(str(name)) is Use.FREE:
-            uses[str(name)] = Use.LEASED
+        free = [name for name in dict.fromkeys(names) if uses[name] is GpuUse.FREE]
+        uses.update(dict.fromkeys(free[:count], GpuUse.LEASED))
+    for _, name in assign_leases(leases, slots, now) if leases and not kept else ():
+        if uses.get(str(name)) is GpuUse.FREE:
+            uses[str(name)] = GpuUse.LEASED

@@ -7,9 +7,18 @@ from collections.abc import Sequence
 
 from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table
-from condor_gpu_monitor.pool.reports.pool.nodes import Node, Use
+from condor_gpu_monitor.pool.reports.pool.nodes import GpuUse, Node
 
-_SHOWN = Use.BUSY, Use.IDLE, Use.UNMEASURED, Use.LEASED, Use.FREE, Use.CLOSED, Use.SICK, Use.BLOCKED
+_SHOWN = (
+    GpuUse.BUSY,
+    GpuUse.IDLE,
+    GpuUse.UNMEASURED,
+    GpuUse.LEASED,
+    GpuUse.FREE,
+    GpuUse.CLOSED,
+    GpuUse.SICK,
+    GpuUse.BLOCKED,
+)
 
 
 def needs_attention(node: Node) -> bool:
@@ -74,7 +83,7 @@ def _ailments(node: Node) -> list[str]:
 def summary(nodes: Sequence[Node]) -> str:
     if not nodes:
         return "The collector knows no machine with GPUs."
-    counts: Counter[Use] = sum((node.counts for node in nodes), Counter())
+    counts: Counter[GpuUse] = sum((node.counts for node in nodes), Counter())
     uses = ", ".join(f"{counts[use]:,} {use.lower()}" for use in _SHOWN if counts[use])
     troubled = sum(map(needs_attention, nodes))
     verdict = "No node needs attention."

@@ -2,7 +2,13 @@
 
 import pytest
 
-from condor_gpu_monitor.node.monitor.quarantine.states import Cause, GpuState, Status, Verdict, next_state
+from condor_gpu_monitor.node.monitor.quarantine.states import (
+    Cause,
+    QuarantineState,
+    Status,
+    Verdict,
+    next_state,
+)
 from condor_gpu_monitor.node.monitor.quarantine.verdicts import STALE_KNOB, stale_limit
 
 LOST, HUNG, XID = Cause("lost", "gone"), Cause("hung", "stuck"), Cause("xid", "Xid 119")
@@ -11,7 +17,7 @@ WELL, UNKNOWN = Verdict.HEALTHY, Verdict.UNKNOWN
 
 def after(*periods, gpu=None):
     """Each period is a sign and its seconds, with a look every second."""
-    gpu = gpu or GpuState()
+    gpu = gpu or QuarantineState()
     for sign, seconds in periods:
         for _ in range(seconds):
             gpu = next_state(gpu, sign, 1.0)
@@ -39,7 +45,7 @@ def test_status(periods, status):
 
 
 def test_a_flapping_gpu_stays_out_longer_each_time_until_it_has_served_an_hour():
-    gpu, waits = GpuState(), []
+    gpu, waits = QuarantineState(), []
     for served in [1] * 9 + [3700, 0]:
         gpu, looks = next_state(gpu, XID, 1.0), 0
         while gpu.is_out:

@@ -21,10 +21,10 @@ from condor_gpu_monitor.common.model import (
     Device,
     GpuProcess,
     IdlePeriod,
-    Job,
     Origin,
     ProcessId,
     Reading,
+    SlotJob,
     Span,
 )
 from condor_gpu_monitor.common.settings import Settings
@@ -32,7 +32,7 @@ from condor_gpu_monitor.node.accounting.ledger import Ledger
 from condor_gpu_monitor.node.accounting.steps import steps_of
 from condor_gpu_monitor.node.accounting.usage import usage_of
 from condor_gpu_monitor.node.monitor.state import saved as state
-from condor_gpu_monitor.node.monitor.state.keeper import Keeper
+from condor_gpu_monitor.node.monitor.state.state_store import StateStore
 from condor_gpu_monitor.node.monitor.tracking.entries import run_entry
 from condor_gpu_monitor.node.store.writer import Writer
 from tests.node.store.snapshots import T0, fill, run
@@ -53,7 +53,7 @@ FORMAT_2 = (Path(__file__).parent / "format_2.json").read_bytes()
 def test_a_run_goes_on_from_each_format(content):
     saved = state.decode(content)
     starter, ledger = saved.starters[0], Ledger()
-    assert starter.slot.job == Job("ap#1.0#5", "1.0", "user1", "slot1_1")
+    assert starter.slot.job == SlotJob("ap#1.0#5", "1.0", "user1", "slot1_1")
     assert (starter.slot.gpu_ids, starter.job_process) == (["CUDA0"], ProcessId(80, 1000))
     assert saved.origins[80] == Origin(starter.key, 1000, 2001, None, "train")
     assert (saved.job_ids[starter.key], saved.not_before) == ("1.0", 900)
@@ -88,9 +88,9 @@ def test_every_field_of_an_account_comes_back():
             name for name, value in vars(part).items() if value is None or type(value) in (float, bool)
         ]
         vars(part).update(dict.fromkeys(set(numbers) - {"last_part", "mostly_idle"}, 7.5))
-    run.holdings[0].course.add([Span(1000, 1200, 0.5)])
-    run.holdings[0].course.see(9000, 1150)
-    run.holdings[0].course.see(10, 1151)
+    run.holdings[0].steps.add([Span(1000, 1200, 0.5)])
+    run.holdings[0].steps.see(9000, 1150)
+    run.holdings[0].steps.see(10, 1151)
     run.holdings[0].mostly_idle = IdlePeriod(1, 2, 3, 4)
     run.mark("one-node")
     assert fields(state.decode(encode(saved)).starters[0].run) == fields(run)
@@ -114,11 +114,11 @@ def test_any_damage_to_the_state_is_noticed(position, inserted, removed):
 
 
 def stored_after_a_reboot(loop, folder):
-    keeper = Keeper(loop, loop.log, Settings(str(folder)), required=True)
-    assert keeper.load("another boot") is None
-    keeper.close()
+    state_store = StateStore(loop, loop.log, Settings(str(folder)), required=True)
+    assert state_store.load("another boot") is None
+    state_store.close()
     # Closing waits only a second for the store's thread.
-    keeper._recorder._thread.join()
+    state_store._recorder._thread.join()
     with closing(sqlite3.connect(folder / "history.db")) as store:
         return [json.loads(entry) for (entry,) in store.execute("SELECT entry FROM runs ORDER BY slot")]
 
@@ -127,14 +127,14 @@ def test_a_run_that_has_left_the_state_outlasts_a_kill_while_the_store_is_slow(l
     writing, killed, first = threading.Event(), threading.Event(), tmp_path / "first"
     with monkeypatch.context() as patch:
         patch.setattr(Writer, "write", lambda *_: (writing.set(), killed.wait()))
-        keeper = Keeper(loop, loop.log, Settings(str(first)), required=True)
-        keeper.add_run(run(T0, T0 + 10))
+        state_store = StateStore(loop, loop.log, Settings(str(first)), required=True)
+        state_store.add_run(run(T0, T0 + 10))
         writing.wait()
-        keeper.save(state.encode("boot", loop.now, 0.0, [], [], {}, {}))
+        state_store.save(state.encode("boot", loop.now, 0.0, [], [], {}, {}))
         loop.advance()
         left = shutil.copytree(first, tmp_path / "left", ignore=shutil.ignore_patterns("history.db*"))
         killed.set()
-        keeper.close()
+        state_store.close()
     assert [entry["end"] for entry in stored_after_a_reboot(loop, left)] == [T0 + 10]
 
 
@@ -166,14 +166,14 @@ def test_the_runs_of_a_startd_that_has_gone_reach_the_store_once(loop, tmp_path)
 
 
 def test_the_store_has_each_run_once_whatever_the_clock_and_whoever_tells_of_it(loop, tmp_path):
-    keeper = Keeper(loop, loop.log, Settings(str(tmp_path)), required=True)
-    keeper.add_run(run(T0, T0 + 10), "7@5.00")
-    keeper.add_run(run(T0 + 3600.4, T0 + 3620), "7@5.00")
+    state_store = StateStore(loop, loop.log, Settings(str(tmp_path)), required=True)
+    state_store.add_run(run(T0, T0 + 10), "7@5.00")
+    state_store.add_run(run(T0 + 3600.4, T0 + 3620), "7@5.00")
     # The startd's history has that run, and the job's next one.
-    keeper.add_run(run(T0 + 3600, T0 + 3621), replace=False)
-    keeper.add_run(run(T0 + 3621, T0 + 3630), replace=False)
-    keeper.close()
-    keeper._recorder._thread.join()
+    state_store.add_run(run(T0 + 3600, T0 + 3621), replace=False)
+    state_store.add_run(run(T0 + 3621, T0 + 3630), replace=False)
+    state_store.close()
+    state_store._recorder._thread.join()
     with closing(sqlite3.connect(tmp_path / "history.db")) as store:
         assert [end / 1000 - T0 for (end,) in store.execute("SELECT time FROM runs ORDER BY time")] == [
             3620,

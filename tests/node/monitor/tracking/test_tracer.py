@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from condor_gpu_monitor.common.host import clock, proc
-from condor_gpu_monitor.common.host.mounts import mounted_folders
+from condor_gpu_monitor.common.host.proc import mounted_folders
 from condor_gpu_monitor.common.model import Origin, ProcessId, RunIdentity
 from condor_gpu_monitor.node.accounting.account import RunAccount
 from condor_gpu_monitor.node.monitor.tracking import tracer as tracing
-from condor_gpu_monitor.node.monitor.tracking.census import Census
+from condor_gpu_monitor.node.monitor.tracking.process_scanner import ProcessScanner
 from condor_gpu_monitor.node.monitor.tracking.tracer import Tracer, run_key
 
 
@@ -76,7 +76,7 @@ def test_a_sharers_process_is_known_after_its_end(loop, sharers, age, run):
         tracer, process = Tracer(None), proc.stat(job.pid).id
         loop.clock.now = process.started
         tracer.note_job("run", os.getpid(), process)
-        Census(loop, tracer).follow([RunAccount(RunIdentity("run", loop.now - age), [])] * sharers)
+        ProcessScanner(loop, tracer).follow([RunAccount(RunIdentity("run", loop.now - age), [])] * sharers)
         loop.advance(0.2)
         job.stdin.close()
         brief = int(job.stdout.readline())

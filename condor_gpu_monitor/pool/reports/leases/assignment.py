@@ -1,4 +1,4 @@
-"""Which leases answer for each GPU of the pool now."""
+"""Assigns the pool's GPUs to the leases that cover them now."""
 
 from __future__ import annotations
 
@@ -10,17 +10,20 @@ from condor_gpu_monitor.pool.ads.live import LiveSlot
 from condor_gpu_monitor.pool.reports.leases.devices import Machine, Machines
 
 # By a slot's machine and a GPU's id: the leases, the latest first, each with the GPU as it has it.
-Seats = dict[tuple[str, "str | None"], list[tuple[Lease, LeasedGpu]]]
+LeaseAssignment = dict[tuple[str, "str | None"], list[tuple[Lease, LeasedGpu]]]
 
 
-def seat_leases(leases: Iterable[Lease], slots: Iterable[LiveSlot], now: float) -> Seats:
-    """A lease that is kept as a count has the GPUs that its holder has, and while it is active, free ones."""
+def assign_leases(leases: Iterable[Lease], slots: Iterable[LiveSlot], now: float) -> LeaseAssignment:
+    """Find the leases of each GPU.
+
+    A lease that is enforced as a count gets the GPUs that its holder has, and while it is active, free ones.
+    """
     machines = Machines(slots)
     begun = [
         it for it in leases if it.start <= now and it.start < it.end and machines.named(it.machine).slots
     ]
     begun.sort(key=lambda it: (it.end <= now, it.counted_from < it.end, -it.start))
-    seats: Seats = defaultdict(list)
+    assignment: LeaseAssignment = defaultdict(list)
     taken: set[tuple[str, str]] = set()
     for lease in begun:
         machine = machines.named(lease.machine)
@@ -30,8 +33,8 @@ def seat_leases(leases: Iterable[Lease], slots: Iterable[LiveSlot], now: float) 
             found = ((it.id, gpu) for gpu in lease.gpus if (it := machine.named(gpu.id)))
         for name, gpu in found:
             taken.add((machine.full_name, name))
-            seats[machine.full_name, name].append((lease, gpu))
-    return seats
+            assignment[machine.full_name, name].append((lease, gpu))
+    return assignment
 
 
 def _counted(

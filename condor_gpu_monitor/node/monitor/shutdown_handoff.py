@@ -2,7 +2,7 @@
 
 The startd ends its cron jobs at once, though its jobs may retire for days.
 
-So the monitor leaves a successor, which is no cron job, and which ends with the startd.
+The detached monitor is no cron job, and ends with the startd.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def on_termination(loop: Loop, action: Callable[[int], None]) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def leave_successor(startd: ProcessId) -> None:
+def start_detached_monitor(startd: ProcessId) -> None:
     myself = proc.stat(os.getpid())
     subprocess.Popen(
         module_command("condor_gpu_monitor"),

@@ -12,7 +12,7 @@ from condor_gpu_monitor.node.accounting.limits import BLIND_SECONDS
 UNSEEN = -1.0  # as a step's memory
 
 
-class Course:
+class StepSeries:
     """Busy seconds, measured seconds and peak MiB for each step. Times are seconds on the monitor's clock."""
 
     def __init__(self, start: float) -> None:
@@ -21,12 +21,12 @@ class Course:
         # The memory has been `level` from `level_since` to `seen_at`. Most looks move only the last.
         self.level, self.level_since, self.seen_at = UNSEEN, start, start
 
-    def copy(self) -> Course:
-        twin = Course(self.start)
+    def copy(self) -> StepSeries:
+        twin = StepSeries(self.start)
         vars(twin).update(vars(self), busy=self.busy[:], measured=self.measured[:], memory=self.memory[:])
         return twin
 
-    def reach(self, time: float) -> int:
+    def extend_to(self, time: float) -> int:
         """Add or widen steps until they include `time`, and return the number of its step."""
         while time - self.start >= MOST_STEPS * self.width:
             self.widen()
@@ -46,7 +46,7 @@ class Course:
 
     def add(self, spans: Sequence[Span], sign: int = 1) -> None:
         """Spread spans of utilization, which are in order, over their steps, or take them back."""
-        self.reach(spans[-1].end)
+        self.extend_to(spans[-1].end)
         width, busy, measured = self.width, self.busy, self.measured
         for start, end, value in spans:
             start, end = start - self.start, end - self.start
@@ -86,7 +86,7 @@ class Course:
 
     def _mark(self, mib: float, first: float, last: float) -> None:
         # Whole MiB, as they are published, also pass through the saved state unchanged.
-        final, mib = self.reach(last), math.ceil(mib - 1e-6)
+        final, mib = self.extend_to(last), math.ceil(mib - 1e-6)
         for number in range(max(0, int((first - self.start) / self.width)), final + 1):
             if mib > self.memory[number]:
                 self.memory[number] = mib

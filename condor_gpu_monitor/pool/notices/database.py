@@ -39,7 +39,7 @@ MIGRATIONS = [
 Topic = tuple[Optional[Union[str, int]], ...]
 
 
-class NoticeBook:
+class NoticeDatabase:
     def __init__(self, connection: sqlite3.Connection, now: float) -> None:
         self._connection, self.now = connection, now
 
@@ -99,7 +99,7 @@ def _key(topic: Topic) -> bytes:
 
 
 @contextmanager
-def keeping(path: str, now: float) -> Iterator[NoticeBook]:
+def open_notices(path: str, now: float) -> Iterator[NoticeDatabase]:
     """Open the database for writing, or create it so that only its owner may read it."""
     with explained(path):
         try:
@@ -110,11 +110,11 @@ def keeping(path: str, now: float) -> Iterator[NoticeBook]:
                 f"cannot write {path}: {error.strerror}; name another file with --state"
             ) from None
         with closing(connection):
-            yield NoticeBook(connection, now)
+            yield NoticeDatabase(connection, now)
 
 
 @contextmanager
-def rehearsing(path: str, now: float) -> Iterator[NoticeBook]:
+def copy_in_memory(path: str, now: float) -> Iterator[NoticeDatabase]:
     """Open a copy of the database in memory, whose changes are thrown away."""
     with explained(path), closing(sqlite3.connect(":memory:", isolation_level=None)) as copy:
         if os.path.exists(path) and os.path.getsize(path):
@@ -122,4 +122,4 @@ def rehearsing(path: str, now: float) -> Iterator[NoticeBook]:
                 connection.backup(copy)
         else:
             copy.executescript(";".join(statement for step in MIGRATIONS for statement in step))
-        yield NoticeBook(copy, now)
+        yield NoticeDatabase(copy, now)

@@ -10,7 +10,7 @@ from condor_gpu_monitor.cli.pool import notify
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host.locks import try_lock
 from condor_gpu_monitor.pool.notices.mailer import find_mailer
-from tests.pool.notices.site import KEEPER
+from tests.pool.notices.site import FAKE_SENDMAIL
 from tests.pool.reports.ads import DAY
 
 
@@ -40,11 +40,11 @@ def test_a_dry_run_prints_what_would_go_and_records_nothing(site):
 )
 def test_a_message_that_fails_goes_at_the_next_run_though_its_job_has_gone(site, script, cause):
     site.mark()
-    site.program("keeper", script)
+    site.program("fake-sendmail", script)
     result = site.notify()
     assert result.code == 1 and cause in result.err and "1 message(s) wait" in result.err
     site.end("1.0")
-    site.program("keeper", KEEPER)
+    site.program("fake-sendmail", FAKE_SENDMAIL)
     assert [len(site.mail(after=300)) for _ in range(2)] == [1, 0]
 
 
@@ -59,7 +59,7 @@ def test_a_refused_message_holds_up_no_other_and_is_given_up_aloud(site):
 
 
 def test_an_admin_can_drop_what_waits(site):
-    site.program("keeper", "#!/bin/sh\nexit 67\n")
+    site.program("fake-sendmail", "#!/bin/sh\nexit 67\n")
     site.mark()
     assert site.notify().code == 1
     assert site.notify("--drop-waiting").out.startswith("Dropped for user1@example.org")
@@ -116,7 +116,7 @@ def test_the_mail_program_is_chosen_as_in_htcondor(site, monkeypatch):
     for sendmail, chosen in (
         ("/opt/sendmail", ("/opt/sendmail", True)),
         ("true", ("/bin/true", True)),
-        ("keeper", ("/bin/false", False)),  # on the PATH, but in no system folder
+        ("fake-sendmail", ("/bin/false", False)),  # on the PATH, but in no system folder
         ("no-such-program", ("/bin/false", False)),
         ("", ("/bin/false", False)),
     ):

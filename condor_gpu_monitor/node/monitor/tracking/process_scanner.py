@@ -26,26 +26,26 @@ def newest_pid() -> int:
         return 0
 
 
-class Census:
+class ProcessScanner:
     def __init__(self, loop: Loop, tracer: Tracer) -> None:
         self._loop, self._tracer = loop, tracer
         self._until = 0.0
-        self._counted = 0
+        self._last_pid = 0
 
     def follow(self, holders: Sequence[RunAccount]) -> None:
         """Go on scanning if `holders`, the runs that share a device, need it. Call it after each reading."""
         if len(holders) < 2:
             return
         now = clock.now()
-        young = any(now - run.claim.start < _YOUNG_SECONDS for run in holders)
+        young = any(now - run.identity.start < _YOUNG_SECONDS for run in holders)
         if young or now - self._tracer.met_brief_process < _AFTER_A_BRIEF_PROCESS:
-            self._loop.soon("census", _EVERY if now < self._until else 0.0, self._count)
+            self._loop.soon("process scan", _EVERY if now < self._until else 0.0, self._scan)
             self._until = now + _LASTS
 
-    def _count(self) -> None:
+    def _scan(self) -> None:
         newest, now = newest_pid(), clock.now()
-        after = self._counted if self._counted <= newest else 0
+        after = self._last_pid if self._last_pid <= newest else 0
         self._tracer.note_births(range(max(after, newest - _MOST_AT_ONCE) + 1, newest + 1), now)
-        self._counted = newest
+        self._last_pid = newest
         if now < self._until:
-            self._loop.soon("census", _EVERY, self._count)
+            self._loop.soon("process scan", _EVERY, self._scan)

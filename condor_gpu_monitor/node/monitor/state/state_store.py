@@ -42,7 +42,7 @@ def runs_left_behind(saved: state.Saved, last_poll: float) -> Iterator[tuple[str
             yield starter.key, run_entry(starter, last_poll, starter.recorded_offset or offset)
 
 
-class Keeper:
+class StateStore:
     """Owns the monitor's folder, and writes to it on a worker thread.
 
     If it can't take the folder, and that is not `required`, it saves nothing and tries again at each
@@ -58,7 +58,7 @@ class Keeper:
         self.last_saved: float | None = None  # by the monitor before this one, in Unix seconds
         self._recorder: Recorder | None = None
         try:
-            self._take(state_dir.claim(self._folder))
+            self._take(state_dir.acquire(self._folder))
         except (OSError, state_dir.FolderTaken) as error:
             if required:
                 raise
@@ -77,7 +77,7 @@ class Keeper:
             content = json.dumps(picture, check_circular=False).encode()
             self._disk.submit(snapshot.FILE_NAME, lambda: self._replace(snapshot.FILE_NAME, content))
         else:
-            self._disk.submit("state folder", lambda: state_dir.claim(self._folder), self._take)
+            self._disk.submit("state folder", lambda: state_dir.acquire(self._folder), self._take)
 
     def add_run(self, run: snapshot.RunEntry, starter: str | None = None, replace: bool = True) -> None:
         if self._recorder:
@@ -123,7 +123,7 @@ class Keeper:
             self._unsaved = True
             self._log.note("state", f"{path} is outdated, so running jobs' peaks may be too low")
             for run in filter(None, (starter.run for starter in saved.starters)):
-                run.doubt_peak()
+                run.flag_peak()
         if not saved.time < last_poll <= saved.time + _MOST_UNSAVED:
             last_poll = saved.time
         if saved.lifetime == lifetime:
