@@ -168,8 +168,8 @@ class Cards:
 
     def _amd(self, number, card):
         units = self.units(number)
-        running = [stretch for unit in units for stretch in self.journal.running(unit, self.time)]
-        busy_now = min(1, sum(stretch.busy for stretch in running) / len(units))
+        running = [interval for unit in units for interval in self.journal.running(unit, self.time)]
+        busy_now = min(1, sum(interval.busy for interval in running) / len(units))
         seconds, busy, joules = self._totals(number, card)
         draw = watts(busy_now)
         if "first_die" in card:
@@ -197,7 +197,7 @@ class Cards:
             f"{hwmon}/temp{2 if is_mi300 else 1}_input": 56000,
             f"{hwmon}/freq1_input": 1700 * 10**6,
         }
-        used = RESERVE_MIB + card.get("display", 0) + sum(stretch.memory for stretch in running)
+        used = RESERVE_MIB + card.get("display", 0) + sum(interval.memory for interval in running)
         mode = {1: "SPX", 2: "DPX", 4: "QPX", 8: "CPX"}[len(units)]
         return {
             **(dict.fromkeys(sensors, OSError) if card.get("asleep") else sensors),
@@ -225,7 +225,7 @@ class Cards:
         running = {unit: self.journal.running(unit, self.time) for unit in nodes}
         # A process of a card with vulkan=True does not go through KFD.
         running = {unit: [] if nodes[unit][1].get("vulkan") else own for unit, own in running.items()}
-        pids = {stretch.pid for own in running.values() for stretch in own}
+        pids = {interval.pid for own in running.values() for interval in own}
         for unit, (number, card, index) in nodes.items():
             node, gpu_id, count = f"topology/nodes/{unit + 1}", 41000 + 7 * unit, len(self.units(number))
             location = int(self.address(number)[5:7], 16) << 8 | index
@@ -237,9 +237,9 @@ class Cards:
             )
             # Every ROCm process holds a little on each GPU that it can open.
             files.update({f"proc/{pid}/vram_{gpu_id}": 2 * MIB for pid in pids})
-            for stretch in running[unit]:
-                files[f"proc/{stretch.pid}/vram_{gpu_id}"] = round(stretch.memory * MIB)
-                files[f"proc/{stretch.pid}/queues/{unit}/gpuid"] = str(gpu_id).encode()
+            for interval in running[unit]:
+                files[f"proc/{interval.pid}/vram_{gpu_id}"] = round(interval.memory * MIB)
+                files[f"proc/{interval.pid}/queues/{unit}/gpuid"] = str(gpu_id).encode()
         return {f"class/kfd/kfd/{name}": value for name, value in files.items()}
 
     def _intel(self, number, card):

@@ -43,10 +43,10 @@ class Proc:
             for folder in "fd", "fdinfo":
                 shutil.rmtree(self.root / f"{pid}/{folder}")
                 (self.root / f"{pid}/{folder}").mkdir()
-        for stretch in cards.journal.running(0, cards.time):
-            busy = cards.journal.busy_seconds(0, 0, cards.time, pid=stretch.pid)
-            size = f"{stretch.memory:.0f} MiB" if cards.time % 0.5 else f"{stretch.memory * 1024:.0f} KiB"
-            lines = [f"drm-client-id:\t{stretch.pid + 500}", f"drm-pdev:\t{cards.address(0)}"]
+        for interval in cards.journal.running(0, cards.time):
+            busy = cards.journal.busy_seconds(0, 0, cards.time, pid=interval.pid)
+            size = f"{interval.memory:.0f} MiB" if cards.time % 0.5 else f"{interval.memory * 1024:.0f} KiB"
+            lines = [f"drm-client-id:\t{interval.pid + 500}", f"drm-pdev:\t{cards.address(0)}"]
             if cards.cards[0]["driver"] == "i915":
                 lines += [f"drm-engine-compute:\t{busy * 1e9:.0f} ns", "drm-engine-capacity-compute:\t4"]
                 lines += [f"drm-engine-video:\t{cards.time * 1e9:.0f} ns", f"drm-resident-local0:\t{size}"]
@@ -54,11 +54,11 @@ class Proc:
                 lines += [f"drm-cycles-ccs:\t{busy * CYCLES_A_SECOND:.0f}", f"drm-resident-vram0:\t{size}"]
                 lines += [f"drm-total-cycles-ccs:\t{cards.time * CYCLES_A_SECOND:.0f}"]
             for descriptor in 4, 5:  # the second is a duplicate
-                link = self.root / f"{stretch.pid}/fd/{descriptor}"
+                link = self.root / f"{interval.pid}/fd/{descriptor}"
                 link.unlink(missing_ok=True)
                 link.symlink_to("/dev/dri/renderD128")
                 text = "\n".join(["pos:\t0", *lines, "drm-resident-system0:\t64 MiB"])
-                (self.root / f"{stretch.pid}/fdinfo/{descriptor}").write_text(text)
+                (self.root / f"{interval.pid}/fdinfo/{descriptor}").write_text(text)
 
 
 @pytest.fixture

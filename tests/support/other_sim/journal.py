@@ -7,7 +7,7 @@ FOREVER = float("inf")
 
 
 @dataclass
-class Stretch:
+class LoadInterval:
     pid: int
     start: float
     end: float
@@ -23,7 +23,7 @@ class Journal:
     def __init__(self, path):
         self.driver = {}
         self.devices = defaultdict(dict)
-        self.stretches = defaultdict(list)
+        self.intervals = defaultdict(list)
         self._path = path
         self._position = 0
 
@@ -39,20 +39,20 @@ class Journal:
             elif what == "device":
                 self.devices[int(cells[0])].update(cell.split("=", 1) for cell in cells[1:])
             else:
-                self._load(self.stretches[int(cells[0])], *map(float, cells[1].split()))
+                self._load(self.intervals[int(cells[0])], *map(float, cells[1].split()))
         return self
 
     @staticmethod
-    def _load(stretches, time, pid, kind, busy, sm, memory, _managed):
-        for stretch in stretches:
-            if stretch.pid == pid:
-                stretch.end = min(stretch.end, time)
+    def _load(intervals, time, pid, kind, busy, sm, memory, _managed):
+        for interval in intervals:
+            if interval.pid == pid:
+                interval.end = min(interval.end, time)
         if kind >= 0:
-            stretches.append(Stretch(int(pid), time, FOREVER, busy, sm, memory))
+            intervals.append(LoadInterval(int(pid), time, FOREVER, busy, sm, memory))
 
     def busy_seconds(self, number, start, end, what="busy", pid=None):
-        own = [stretch for stretch in self.stretches[number] if pid in (None, stretch.pid)]
-        return sum(getattr(stretch, what) * stretch.seconds(start, end) for stretch in own)
+        own = [interval for interval in self.intervals[number] if pid in (None, interval.pid)]
+        return sum(getattr(interval, what) * interval.seconds(start, end) for interval in own)
 
     def running(self, number, time):
-        return [stretch for stretch in self.stretches[number] if stretch.start <= time < stretch.end]
+        return [interval for interval in self.intervals[number] if interval.start <= time < interval.end]
