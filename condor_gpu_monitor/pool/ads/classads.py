@@ -9,10 +9,11 @@ from __future__ import annotations
 import json
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import classad2
 import msgspec
@@ -33,9 +34,15 @@ _DETAIL = declared.DETAIL.key
 _decode = msgspec.json.Decoder().decode
 _JSON_ERRORS = msgspec.MsgspecError, ValueError, RecursionError
 _ANY_LINE = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*(.+)", re.ASCII | re.MULTILINE)
+_USUAL_NAME = re.compile(r"\n(\w+) = ", re.ASCII)
 _JSON_EXPRESSION = re.compile(r"/Expr\((.*)\)/", re.DOTALL)
 # Older bindings raise built-in exceptions, and have no ClassAdException.
 _CLASSAD_ERRORS = (getattr(classad2, "ClassAdException", ValueError), ValueError, RuntimeError, TypeError)
+
+# Compiling a layout costs as much as it saves on some hundreds of ads, so only a common one gets compiled.
+MISSES_PER_LAYOUT = 1000
+MOST_LAYOUT_LINES = 500
+LAYOUTS_TRIED = 3  # on one ad
 
 # The limits on an expression that is evaluated.
 MOST_CHARACTERS = 256 * 1024
@@ -125,6 +132,16 @@ class TwoAdsInOne(Exception):
     """An ad was cut short, and the next one follows with nothing between them."""
 
 
+class _Layout(NamedTuple):
+    """The order of an ad's lines, which the jobs of a cluster mostly share.
+
+    One match of a whole ad takes about half as long as a search for its wanted lines.
+    """
+
+    pattern: re.Pattern[str]  # has a group for each wanted value
+    spelled: str  # the names of those, with spaces between them
+
+
 class AdParser:
     """Reads the attributes `wanted` from ads in `-long` or `-json` form."""
 
@@ -134,17 +151,19 @@ class AdParser:
         # Indented lines are rare, so all of them are taken.
         names = rf"{_pattern_for(self.wanted)}| [ \t]*\w+|\t[ \t]*\w+"
         self._wanted_lines = re.compile(rf"\n({names})(?: = |[ \t]*=[ \t]*)(.*)", re.ASCII).findall
+        self._name_starts = {name[:end] for name in self.wanted for end in range(1, len(name) + 1)}
+        self._layouts: dict[int, list[_Layout]] = {}  # by their number of lines, the last used first
+        self._misses: Counter[int] = Counter()
 
     def from_text(self, record: str) -> Ad:
         """Parses one ad in `-long` form, in which a newline comes before each line.
 
         Most ads have each wanted attribute once, as a literal, and all those are read as one JSON array.
         """
-        lines = self._wanted_lines(record)
-        if not lines:
+        spelled, sources = self._wanted_sources(record)
+        if not sources:
             return {}
-        spelled, sources = zip(*lines)
-        names, nested = _lower_names(" ".join(spelled))
+        names, nested = _lower_names(spelled)
         if nested is not None:
             sources = (*sources[:nested], _nested_as_json(sources[nested]), *sources[nested + 1 :])
         # JSON allows no newline in a string, so an unclosed one can't swallow the next value.
@@ -154,9 +173,38 @@ class AdParser:
             values = () if "\\" in array else _decode(array.replace("\tundefined", "\tnull"))
         except _JSON_ERRORS:
             values = ()
-        if len(values) == len(names) == len(lines):
+        if len(values) == len(names) == len(sources):
             return {name: value for name, value in zip(names, values) if value is not None}
         return self._from_any_text(record)
+
+    def _wanted_sources(self, record: str) -> tuple[str, tuple[str, ...]]:
+        """The names in the ad's wanted lines, with spaces between them, and the text of each value."""
+        count = record.count("\n")
+        layouts = self._layouts.get(count, [])
+        for layout in layouts:
+            if found := layout.pattern.fullmatch(record):
+                if layout is not layouts[0]:
+                    layouts.remove(layout)
+                    layouts.insert(0, layout)
+                return layout.spelled, found.groups()
+        self._misses[count] += 1
+        if self._misses[count] % MISSES_PER_LAYOUT == 0 and (new := self._layout_of(record)):
+            self._layouts[count] = [new, *layouts][:LAYOUTS_TRIED]
+        spelled, sources = tuple(zip(*self._wanted_lines(record))) or ((), ())
+        return " ".join(spelled), sources
+
+    def _layout_of(self, record: str) -> _Layout | None:
+        """The ad's layout, or None if it is very long or a line isn't spaced as HTCondor writes it."""
+        names, patterns = _USUAL_NAME.findall(record), []
+        if not len(names) == record.count("\n") <= MOST_LAYOUT_LINES:
+            return None
+        spelled = [name for name in names if name.lower() in self.wanted]
+        for name in names:
+            # The fewest letters that show a line to be unwanted are the quickest to compile and to match.
+            starts = (name[:end] for end in range(1, len(name) + 1))
+            start = next((it for it in starts if it.lower() not in self._name_starts), f"{name} = ")
+            patterns.append(f"\n{start}(.*)" if name in spelled else f"\n{start}.*")
+        return _Layout(re.compile("".join(patterns)), " ".join(spelled))
 
     def _from_any_text(self, record: str) -> Ad:
         """Parses an ad that has expressions or repeats. Of a repeated attribute, the last value holds."""

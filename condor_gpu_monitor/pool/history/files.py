@@ -34,6 +34,7 @@ from condor_gpu_monitor.pool.history.run import schedd_of
 BLOCK_BYTES = 64 * 1024
 CHUNK_BYTES = 32 * 1024 * 1024
 MAX_PROCESSES = 4
+BATCH_ADS = 32  # Each step is faster on several ads in a row, while its code is in the processor's caches.
 BATCH_RECORDS = 500
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
@@ -143,15 +144,17 @@ def _chunk_ads(
         raise UserError(f"{name} is a folder: name its files, as in {name.rstrip('/')}/history*")
     file = FileParser(name, parser)
     intervals: dict[tuple[str, int], RecordedInterval] = {}
-    for ad in file.job_ads(_text_blocks(chunk, progress, file)):
-        job = read(ad, JobAd)
-        source, time = job.source_and_time()
-        if time and job.starter_status is None:
-            key = schedd_of(job.global_job_id or ""), source
-            if key not in intervals:
-                intervals[key] = coverage.add_interval(*key, name, time)
-            intervals[key].add(time, job.cluster, job.proc)
-        yield job, ad
+    parsed = file.job_ads(_text_blocks(chunk, progress, file))
+    while ads := list(islice(parsed, BATCH_ADS)):
+        jobs = [read(ad, JobAd) for ad in ads]
+        for job in jobs:
+            source, time = job.source_and_time()
+            if time and job.starter_status is None:
+                key = schedd_of(job.global_job_id or ""), source
+                if key not in intervals:
+                    intervals[key] = coverage.add_interval(*key, name, time)
+                intervals[key].add(time, job.cluster, job.proc)
+        yield from zip(jobs, ads)
     coverage.gaps += file.gaps
     coverage.skipped[SkipReason.DAMAGED] += file.damaged
     if chunk.start == 0:

@@ -97,7 +97,7 @@ class FileParser:
         rest, previous, has_banners, merged = "\n", "", False, 0
         for block in blocks:
             content, position = rest + block, 0
-            for end in (_BANNER if has_banners else _BANNER_OR_EMPTY_LINE).finditer(content):
+            for end in _banners(content) if has_banners else _BANNER_OR_EMPTY_LINE.finditer(content):
                 record, position, banner = content[position : end.start()], end.end(), end[1]
                 if banner is not None:
                     has_banners = True
@@ -187,6 +187,15 @@ class FileParser:
             rest = self._within_limit(content[position:])
         if "</classads>" not in rest:
             self._last_is_truncated()
+
+
+def _banners(content: str) -> Iterator[re.Match[str]]:
+    """As `_BANNER.finditer`, but faster, since `str.find` passes over many characters at a time."""
+    line_end = 1
+    while line_end > 0 and (star := content.find("*", line_end)) > 0:
+        if banner := _BANNER.match(content, star - 1):
+            yield banner
+        line_end = content.find("\n", star)
 
 
 def _lacks_only_its_end(record: str, previous: str, has_banners: bool, wanted: list[str]) -> bool:

@@ -16,6 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from condor_gpu_monitor.pool.ads import classads
 from condor_gpu_monitor.pool.ads.classads import AdParser, from_classad
 from condor_gpu_monitor.pool.history import files as history_files
 from tests.pool.reports.ads import as_json, job, long, native, restarted, stock
@@ -258,3 +259,28 @@ VALUES = LITERALS | st.fixed_dictionaries({"Start": LITERALS, "Devices": st.list
 def test_the_parser_agrees_with_classad2(fields):
     ad, wanted = classad2.ClassAd(fields), ["Owner", "Owner2", "GPUsDetailUsage"]
     assert AdParser(wanted).from_text(f"\n{ad.printOld()}\n") == from_classad(ad, wanted)
+
+
+FIRST_LINES = ['Owner = "a"', "Own = 1", "Other = 2", "ClusterId = 3", "Clusters = 4", 'Cmd = "x"']
+OTHER_LINES = [
+    ('Owner = "b"', {"owner": "b"}),
+    ('OWNER="b"', {"owner": "b"}),
+    (' Owner = "b"', {"owner": "b"}),
+    ("Owner = undefined", {}),
+    ('Owner = strcat("b", 1)', {"owner": "b1"}),
+    ('Owners = "b"', {}),
+    ('Others = "Owner = 5"', {}),
+    ("", {}),
+]
+
+
+@pytest.mark.parametrize("line, expected", OTHER_LINES)
+def test_an_ad_that_differs_from_the_usual_layout_in_one_line(monkeypatch, line, expected):
+    monkeypatch.setattr(classads, "MISSES_PER_LAYOUT", 1)
+    for place in range(len(FIRST_LINES)):
+        usual = ["Ox = 0", *FIRST_LINES[1:]] if place else FIRST_LINES
+        parser = AdParser(["Owner", "ClusterId"])
+        before = parser.from_text("\n" + "\n".join(usual))
+        assert before == parser.from_text("\n" + "\n".join(usual)) and before["clusterid"] == 3
+        ad = parser.from_text("\n" + "\n".join([*usual[:place], line, *usual[place + 1 :]]))
+        assert ad == {**expected, **({} if usual[place] == "ClusterId = 3" else {"clusterid": 3})}
