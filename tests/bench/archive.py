@@ -11,15 +11,24 @@ import os
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
+import classad2
 from pytest import approx
 
-from tests.bench.history import TARGET_ADS, Bench, condor_history, write_history
+from condor_gpu_monitor.pool.ads.classads import from_classad
+from condor_gpu_monitor.pool.archive import states, store
+from condor_gpu_monitor.pool.archive.jobs import JobWriter, kept_attributes
+from condor_gpu_monitor.pool.archive.sampling import PoolSample, SlotClaim
+from tests.bench.history import TARGET_ADS, Bench, condor_history, template, write_history
+from tests.pool.archive.made_up import state
 from tests.pool.reports.ads import MARCH
 
 OF_BASELINE = {"usage": 1 / 30, "cost": 1 / 7, "capacity": 1 / 7, "hours": 1 / 7}
 MOST_MB, MOST_MIB = 200, 1024
+# Of an update's 5 s, the rest is for its start and its queries.
+GPUS, UPDATE_SECONDS = 10_000, 3.8
 
 
 def load(bench, history, first, count):
@@ -41,6 +50,52 @@ def reports(bench, *period):
         yield kind, *bench.report(f"report {kind}", *words, "--archive", bench.folder / "archive")
 
 
+def routine_update(folder, gpus):
+    """The CPU seconds that an update takes from the daemons' answers on, with a running job on each GPU.
+
+    One job in twenty ends between two updates. tests.bench.pool times the update's start and its queries.
+    """
+    attributes, seconds, now = kept_attributes(None), [], int(time.time())
+    ad = classad2.parseOne(template(1).format_map(defaultdict(lambda: 1)).rpartition("***")[0])
+    began = time.process_time()
+    for _ in range(gpus):
+        finished = from_classad(ad, attributes)
+    converting = time.process_time() - began
+    running = {name: it for name, it in finished.items() if name not in ("completiondate", "exitcode")}
+    running.update(jobstatus=2, remotehost=running.pop("lastremotehost"), remotewallclocktime=0)
+
+    def with_id(values, cluster):
+        dates = dict.fromkeys(["qdate", "jobstartdate", "jobcurrentstartdate"], now - 3600)
+        detail = {**values["gpusdetailusage"], "Start": now - 3600, "Seconds": 3600, "Updated": now}
+        ids = {"globaljobid": f"ap2#{cluster}.0#{now - 3600}", "clusterid": cluster}
+        return {**values, **dates, **ids, "enteredcurrentstatus": now, "gpusdetailusage": detail}
+
+    for step in range(4):
+        first, moment = step * gpus // 20, now + 300 * step
+        queue = [with_id({**running, "servertime": moment}, it) for it in range(first, first + gpus)]
+        ended = {**finished, "completiondate": moment, "remotewallclocktime": moment - now + 3600}
+        history = [with_id(ended, it) for it in range(max(first - gpus // 20, 0), first)]
+        held = [
+            state(
+                f"node{n % gpus // 8}",
+                f"GPU-{n % gpus:08x}",
+                claims=[SlotClaim(1.0, f"ap2#{n}.0#1", "user1")],
+            )
+            for n in range(first, first + gpus)
+        ]
+        began = time.process_time()
+        with store.writing(str(folder)) as archive:
+            states.record_sample(archive, PoolSample(moment, held), [])
+            jobs = JobWriter(archive, attributes)
+            jobs.add([*queue, *history], is_live=True)
+            archive.commit()
+        seconds.append(time.process_time() - began)
+        assert jobs.changed_jobs == len(queue) + len(history)
+    total = converting + max(seconds[1:])
+    print(f"{f'an update for {gpus:,} GPUs':<41}{total:7.1f} s of CPU, {converting:.1f} of them on ClassAds")
+    return total
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=TARGET_ADS)
@@ -53,16 +108,18 @@ def main():
         bench, count = Bench(Path(folder), arguments.cpu), arguments.runs
         history = bench.folder / "history"
         known = load(bench, history, 1, count)
-        megabytes = sum(file.stat().st_size for file in bench.folder.glob("archive/*/*")) / 1e6
-        targets[f"a million runs in {MOST_MB} MB ({megabytes:.0f})"] = megabytes < MOST_MB * count / 1e6
+        # The bytes of one run are the megabytes of a million.
+        megabytes = sum(file.stat().st_size for file in bench.folder.glob("archive/*/*")) / count
+        targets[f"a million runs in {MOST_MB} MB ({megabytes:.0f})"] = megabytes < MOST_MB
         command = not arguments.alone and condor_history(history)
         baseline = bench.timed("condor_history", command)[0] if command else float("inf")
         for kind, seconds, _ in reports(bench):
             if kind == "usage":
                 found = bench.total("GPUHoursAllocated"), bench.total("GPUHoursUsed")
                 assert found == approx(known, rel=1e-6)
-            part = OF_BASELINE[kind]
-            targets[f"{kind} in 1/{1 / part:.0f} of condor_history's time"] = seconds < part * baseline
+            if command:
+                part = OF_BASELINE[kind]
+                targets[f"{kind} in 1/{1 / part:.0f} of condor_history's time"] = seconds < part * baseline
         if arguments.times > 1:
             for number in range(1, arguments.times):
                 load(bench, history, number * count + 1, count)
@@ -71,6 +128,8 @@ def main():
             for kind, seconds, mebibytes in reports(bench, "--since", month[0], "--until", month[1]):
                 is_met = seconds < OF_BASELINE[kind] * baseline and mebibytes < MOST_MIB
                 targets[f"{kind} for one month of them all, as fast and in {MOST_MIB} MiB"] = is_met
+        seconds = routine_update(bench.folder / "archive", min(GPUS, count))
+        targets[f"a routine update in {UPDATE_SECONDS} s of CPU"] = seconds < UPDATE_SECONDS
     for target, met in targets.items():
         print(f"Target, {target}: {'met' if met else 'MISSED'}")
     return 0 if all(targets.values()) else 1

@@ -129,7 +129,8 @@ def _make_folder(folder: str, arguments: argparse.Namespace) -> None:
     try:
         files.make_folder_like(folder, spool if spool and os.path.isdir(spool) else os.path.dirname(folder))
     except OSError as error:
-        raise UserError(f"cannot make {folder}: {error.strerror}; run this once as root") from None
+        hint = "; run this once as root" * isinstance(error, PermissionError)
+        raise UserError(f"cannot make the folder {folder}: {error.strerror}{hint}") from None
 
 
 def _restrict(folder: str, sources: Iterable[str]) -> None:
@@ -254,11 +255,7 @@ def _discard(arguments: argparse.Namespace) -> int:
         part = next((part for part in archive.parts(table) if part.file(table) == name), None)
         if not part:
             raise UserError(f"{arguments.file} is no file of the archive {folder}")
-        try:
-            archive.check(part, table)
-        except store.Damaged:
-            pass
-        else:
+        if archive.is_sound(part, table):
             raise UserError(f"{arguments.file} is sound, so it stays")
         if table == "runs":
             JobWriter(archive, ()).derive_again([part])
@@ -266,7 +263,9 @@ def _discard(arguments: argparse.Namespace) -> int:
         else:
             archive.remove_part(part)
             outcome = f"The archive now has a gap from {show_time(part.since)} to {show_time(part.until)}."
-        if table == "ads":
+        if table in states.COLUMNS:
+            states.record_discard(archive.manifest, table, part)
+        elif table == "ads":
             coverage.forget(archive.manifest, Period(part.since, part.until))
             outcome += (
                 " The next update reads what the schedds still have; load older history files yourself."

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         _check_closing(arguments, period, bills)
     with bills.locked() if bills and arguments.close else nullcontext():
         closed = bills.of(period) if bills and not arguments.recompute else None
-        if bills and closed and _asks_for(closed.bill, arguments):
+        if bills and closed and asks_for(closed.bill, arguments):
             _print_closed(arguments, bills, closed)
         elif closed and (arguments.close or arguments.changes):
             raise UserError(f"{closed.bill.name} is already closed, by {closed.bill.grouping.title}")
@@ -80,7 +80,7 @@ def _grouping_of(arguments: argparse.Namespace, with_payer: bool) -> tuple[Group
     return Grouping([payer] * with_payer + grouping.names, grouping.depth), payer
 
 
-def _asks_for(closed: IssuedBill, arguments: argparse.Namespace) -> bool:
+def asks_for(closed: IssuedBill, arguments: argparse.Namespace) -> bool:
     """Whether the options name no other jobs or rows than the closed bill has."""
     grouping, payer = _grouping_of(arguments, with_payer=True)
     return (

@@ -7,8 +7,10 @@ import sys
 import time
 
 from condor_gpu_monitor.cli.pool import report_options as options
+from condor_gpu_monitor.cli.pool.report_cost import asks_for
 from condor_gpu_monitor.cli.pool.report_output import warn
 from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.pool.billing.closed import ClosedBills
 from condor_gpu_monitor.pool.reports.job.gather import job_report
 
 
@@ -36,15 +38,18 @@ def run(arguments: argparse.Namespace) -> int:
         report, warnings = job_report(sources, arguments.id)
         page = job_page(report, now)
     else:
+        period, rates = options.period_of(arguments, now), options.rates_of(arguments)
+        closed = ClosedBills(sources.archive).of(period) if rates and sources.archive else None
         page, warnings = PoolPage(
             sources,
-            options.period_of(arguments, now),
+            period,
             options.leases_of(arguments),
-            options.rates_of(arguments),
+            rates,
             options.inventory_of(arguments),
             options.grouping_of(arguments),
             arguments.payer,
             arguments.allow_partial,
+            closed if closed and asks_for(closed.bill, arguments) else None,
         ).write(now)
     warn(warnings)
     if arguments.output in (None, "-"):

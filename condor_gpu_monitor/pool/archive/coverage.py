@@ -104,7 +104,7 @@ def record_read(manifest: Manifest, schedd: str, until: float, start: CoveredInt
 
 
 def forget(manifest: Manifest, lost: Period) -> None:
-    """Leaves a gap for this period, and has the next update read each schedd's whole history."""
+    """Leaves a gap for this period, and has the next update read each history and index whole."""
     remaining = []
     for it in manifest.coverage:
         if it.until < lost.since or it.since > lost.until:
@@ -114,5 +114,6 @@ def forget(manifest: Manifest, lost: Period) -> None:
             later = structs.replace(it, since=min(it.until, lost.until + 1), lull=0)
             remaining += [earlier, structs.replace(later, from_first_job=False)]
     manifest.coverage = remaining
+    manifest.state = {name: it for name, it in manifest.state.items() if "://" not in name}
     for schedd in manifest.schedds.values():
         schedd.watermarks, schedd.read = {}, None

@@ -92,7 +92,8 @@ class ArchiveHistory(JobHistory):
 
     def outages(self) -> list[Outage]:
         """The times at which a machine was down, or a GPU offline or in quarantine."""
-        self.samples()
+        lost = self.samples().discard_sentences("gpu_states", self.period)
+        self.coverage.gaps += [f"{it}, so leases may be charged for GPUs that were down" for it in lost]
         return states.outages(self.archive, self.period)
 
     def _open(self, database: Database, attributes: Sequence[str]) -> None:

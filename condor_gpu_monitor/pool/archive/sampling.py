@@ -115,16 +115,22 @@ class PoolSample(NamedTuple):
     schedds: Sequence[Ad] = ()  # their own ads
 
 
+def transient_constraint() -> str:
+    """The ClassAd expression that selects the slots of machines that come and go."""
+    if not (of_the_site := knob(TRANSIENT_KNOB)):
+        return _IS_TRANSIENT
+    try:
+        Constraint([of_the_site])
+    except UserError:
+        raise UserError(f"{TRANSIENT_KNOB} is not a ClassAd expression: {of_the_site}") from None
+    # As in any constraint, a number other than 0 is true.
+    return f"{_IS_TRANSIENT} || (({of_the_site}) && true) =?= true"
+
+
 def sample_pool(pool: Pool) -> PoolSample:
     """Asks the collector alone. Raises UserError if it doesn't answer."""
-    label, transient = pool.known_collector(), _IS_TRANSIENT
-    if of_the_site := knob(TRANSIENT_KNOB):
-        try:
-            Constraint([of_the_site])
-        except UserError:
-            raise UserError(f"{TRANSIENT_KNOB} is not a ClassAd expression: {of_the_site}") from None
-        transient += f" || ({of_the_site}) =?= true"
-    question = partial(_ask, pool.collector, label, transient)
+    label = pool.known_collector()
+    question = partial(_ask, pool.collector, label, transient_constraint())
     *_, (_, answer) = ask_each({"": question}, min(pool.timeout, COLLECTOR_TIMEOUT))
     if isinstance(answer, Failure):
         raise UserError(f"the collector {label} did not answer: {answer.cause}")

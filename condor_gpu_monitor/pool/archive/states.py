@@ -16,7 +16,7 @@ from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.pool.allocation.database import Database
 from condor_gpu_monitor.pool.allocation.leases import Outage
 from condor_gpu_monitor.pool.archive.demand import Demand
-from condor_gpu_monitor.pool.archive.manifest import Manifest
+from condor_gpu_monitor.pool.archive.manifest import Manifest, Part
 from condor_gpu_monitor.pool.archive.sampling import GpuState, MaybeFloat, MaybeText, PoolSample
 from condor_gpu_monitor.pool.archive.store import Archive
 from condor_gpu_monitor.pool.history.coverage import Period
@@ -43,6 +43,10 @@ COLUMNS = {
     table: {name: _NOT_TEXT.get(name, "TEXT") for name in (*kind.__struct_fields__, "since", "until")}
     for table, kind in _KINDS.items()
 }
+_WITHOUT = {
+    "gpu_states": "some hours are unknown, and the installed GPUs are taken from later samples",
+    "demand": "jobs may have waited for free GPUs",
+}
 _Facts = TypeVar("_Facts", GpuState, Demand)
 _MaybeInt = Optional[int]
 
@@ -56,6 +60,7 @@ class SampleLog(Struct):
     failure: MaybeText = None  # why there has been no sample since the last
     collector_start: MaybeFloat = None
     absent: dict[str, tuple[str, int]] = {}  # by machine: `down`, or `missing` some GPUs, and since when
+    discarded: dict[str, list[tuple[int, int]]] = {}  # by table: the times that damaged files told of
 
     @classmethod
     def of(cls, manifest: Manifest) -> SampleLog:
@@ -74,6 +79,13 @@ class SampleLog(Struct):
         if self.failure and (self.last or 0) < period.until:
             since_when = f" since {show_time(self.last)}" if self.last else ""
             yield f"the GPUs have not been sampled{since_when}, because {self.failure}"
+        for table, effect in _WITHOUT.items():
+            yield from (f"{sentence}, so {effect}" for sentence in self.discard_sentences(table, period))
+
+    def discard_sentences(self, table: str, period: Period) -> Iterator[str]:
+        for since, until in self.discarded.get(table, ()):
+            if period.overlap(since, until):
+                yield f"a damaged file of {table} from {show_time(since)} to {show_time(until)} was discarded"
 
     def absence_sentences(self) -> Iterator[str]:
         for machine, (how, since) in sorted(self.absent.items()):
@@ -87,6 +99,18 @@ class SampleLog(Struct):
 def record_failure(manifest: Manifest, cause: str) -> None:
     """Makes the time from the last sample to the next unknown."""
     structs.replace(SampleLog.of(manifest), failure=cause).save(manifest)
+
+
+def record_discard(manifest: Manifest, table: str, part: Part) -> None:
+    """Records the time that a discarded part of `gpu_states` or `demand` told of."""
+    log, since, until, apart = SampleLog.of(manifest), int(part.since), int(part.until), []
+    for other in log.discarded.get(table, ()):
+        if other[0] <= until and since <= other[1]:
+            since, until = min(since, other[0]), max(until, other[1])
+        else:
+            apart.append(other)
+    log.discarded[table] = sorted([*apart, (since, until)])
+    log.save(manifest)
 
 
 def record_sample(archive: Archive, sample: PoolSample, demand: Iterable[Demand]) -> None:
@@ -104,6 +128,8 @@ def record_sample(archive: Archive, sample: PoolSample, demand: Iterable[Demand]
         last = log.gaps.pop()[0]
         _forget_from(archive, last)
         gpus, waiting, log.failure = dict.fromkeys(gpus, last), {}, "the clock was wrong"
+    if not gpus and (lost := log.discarded.get("gpu_states")) and lost[-1][1] == last:
+        lost[-1] = lost[-1][0], now  # The discarded rows would have lasted until this sample.
     has_restarted = log.collector_start not in (None, sample.collector_start)
     present = _with_absent_gpus(sample.gpus, gpus, now, has_restarted)
     ended: list[tuple[GpuState, int, int]] = []
@@ -254,6 +280,22 @@ def stored_rows(archive: Archive, table: str, period: Period, only_open: bool = 
     """An SQL query for a table's rows, from the parts that may tell of the period."""
     parts = [part for part in archive.parts(table, period) if part.is_open or not only_open]
     return f"FROM {archive.scan(table, parts)}" if parts else no_rows(table)
+
+
+def gpu_rows(archive: Archive, period: Period) -> str:
+    """An SQL query for `gpu_states` around the period, with `unknown` rows in place of discarded ones."""
+    queries = [stored_rows(archive, "gpu_states", period)]
+    for since, until in SampleLog.of(archive.manifest).discarded.get("gpu_states", ()):
+        if period.overlap(since, until):
+            queries.append(
+                f"""SELECT * EXCLUDE (detail, owners, claims, before) REPLACE ('unknown' AS state,
+                    'unknown' AS condition, greatest(before, {since}) AS since, since AS until)
+                FROM (
+                    SELECT *, lag(until, 1, 0) OVER (PARTITION BY device ORDER BY since, until) AS before
+                    FROM ({stored_rows(archive, "gpu_states", Period(since, until))}) WHERE since <= {until})
+                WHERE greatest(before, {since}) < since AND NOT is_transient"""
+            )
+    return " UNION ALL BY NAME ".join(f"({query})" for query in queries)
 
 
 def no_rows(table: str) -> str:

@@ -120,6 +120,13 @@ class Archive:
             )
         self._checked.add(name)
 
+    def is_sound(self, part: Part, table: str) -> bool:
+        try:
+            self.check(part, table)
+        except Damaged:
+            return False
+        return True
+
     def scan(self, table: str, parts: Sequence[Part]) -> str:
         """The SQL table function that reads these parts of a table. There must be at least one."""
         for part in parts:
@@ -179,7 +186,11 @@ class Archive:
                 groups[part.month, part.is_open, part.rules, tuple(part.checksums)].append(part)
         latest = max((part.month for part in self.manifest.parts), default="")
         for (month, *_), small in groups.items():
-            if len(small) <= (SMALL_PARTS if month == latest else 2):
+            most = SMALL_PARTS if month == latest else 2
+            if len(small) > most:
+                # A damaged file must not stop the updates, while the schedds' histories rotate away.
+                small = [part for part in small if all(self.is_sound(part, it) for it in part.checksums)]
+            if len(small) <= most:
                 continue
             chosen = small[:2]
             for part in small[2:]:

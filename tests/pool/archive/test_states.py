@@ -2,11 +2,14 @@
 
 import os
 
+import classad2
+import htcondor2
 import pytest
 
+from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.pool.archive import states, store
 from condor_gpu_monitor.pool.archive.demand import Demand
-from condor_gpu_monitor.pool.archive.sampling import PoolSample, gpu_states, home_pools
+from condor_gpu_monitor.pool.archive.sampling import PoolSample, gpu_states, home_pools, transient_constraint
 from condor_gpu_monitor.pool.history.coverage import Period
 from tests.pool.archive.made_up import state
 from tests.pool.reports.ads import A100, MARCH
@@ -124,6 +127,20 @@ def test_pilots_and_other_pools_are_told_apart():
     assert pools == {"far": "cm.far"} and held.claims[0].pool == "cm.far"
 
 
+@pytest.mark.usefixtures("command")
+def test_a_site_names_its_own_machines_that_come_and_go():
+    def transient(**attributes):
+        return classad2.ExprTree(transient_constraint()).eval(classad2.ClassAd(attributes))
+
+    htcondor2.param["GPU_MONITOR_ARCHIVE_TRANSIENT"] = "IsCloud"
+    assert transient(IsCloud=True) is transient(IsCloud=1) is transient(Name="slot1@glidein_1@far") is True
+    assert transient(IsCloud=False) is transient(Name="slot1@node1") is False
+    htcondor2.param["GPU_MONITOR_ARCHIVE_TRANSIENT"] = "IsCloud &&"
+    with pytest.raises(UserError, match="TRANSIENT is not a ClassAd expression"):
+        transient()
+    htcondor2.reload_config()
+
+
 class Sampled:
     """An archive that takes samples. Times are minutes into March."""
 
@@ -205,3 +222,33 @@ def test_status_names_a_machine_that_is_down_until_it_is_retired(command, option
     with store.writing("archive") as archive:
         Sampled(archive).at(15, ONE)
         assert Sampled(archive).rows()["GPU-3"] == [("free", 0, 5), *down]
+
+
+@pytest.mark.parametrize(
+    ("is_open", "expected"),
+    [(False, {"unknown": 10, "down": 15, "free": 15}), (True, {"unknown": 30, "free": 5, "draining": 5})],
+)
+def test_a_damaged_file_stops_no_update_and_leaves_unknown_hours(command, monkeypatch, is_open, expected):
+    os.mkdir("archive")
+    draining = state("node1", "GPU-1", "draining")
+    with store.writing("archive") as archive:
+        for minute, gpus in (0, [draining, OTHER]), (5, [ONE]), (15, [ONE]):
+            Sampled(archive).at(minute, *gpus)
+        archive.commit()
+        (part,) = (it for it in archive.parts("gpu_states") if it.is_open == is_open)
+    name = part.file("gpu_states")
+    os.truncate(f"archive/{name}", 10)
+    monkeypatch.setattr(store, "SMALL_PARTS", 1)
+    if is_open:
+        assert command("archive", "discard", name, "--archive", "archive").code == 0
+    with store.writing("archive") as archive:
+        Sampled(archive).at(20, draining, OTHER)
+        archive.commit()
+    if not is_open:
+        assert command("archive", "discard", name, "--archive", "archive").code == 0
+    said = command("report", "hours", "--archive", "archive", "--json")
+    assert {row["Cause"]: round(row["GPUHours"] * 60) for row in said.json} == expected
+    assert (
+        "was discarded" in said.err
+        and "was discarded" in command("archive", "status", "--archive", "archive").out
+    )

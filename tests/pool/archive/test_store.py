@@ -108,10 +108,13 @@ def test_a_damaged_file_is_named_and_can_be_given_up(command, load, report):
     assert f"{name} is damaged" in report("usage").err and archive("status").code == 1
     assert "nothing is lost" in archive("discard", name).out and hours(report) == 5
 
+    with store.writing("archive") as opened:
+        opened.manifest.state["https://localhost:9200/jobs"] = {"after": 1}
+        opened.commit()
     name = damage("ads")
     assert f"{name} is damaged" in load(ads).err
     assert "gap from 2026-03-01 00:00 UTC to 2026-03-01 05:00" in archive("discard", name).out
-    assert "PARTIAL" in report("usage").err
+    assert "PARTIAL" in report("usage").err and not store.read_manifest("archive").state
     load(ads)
     assert hours(report) == 5 and "PARTIAL" not in report("usage").err
 

@@ -138,3 +138,12 @@ def test_a_bill_of_the_first_format_opens_with_no_history(command):
     }
     page = pages(command.folder / "out")["user1.html"]
     assert all(text in page for text in ("A caution", "job 1.0 on ap1", "noon", "3.0000", "6.00 EUR"))
+
+
+def test_the_page_shows_the_closed_bill(command):
+    command("archive", "update", "--archive", "archive", "--history-file", command.file(ADS))
+    options = "--archive", "archive", *MARCH, "--rates", command.file("Model,PerHour\n*,12.34\n", "rates.csv")
+    assert command("report", "cost", *options, "--close").code == 0
+    command.file("Model,PerHour\n*,9\n", "rates.csv")
+    page = command("report", "html", *options).out
+    assert "as closed in 2026-03" in page and "123.40" in page and "2026-03-0001" in page

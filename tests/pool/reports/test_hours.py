@@ -78,6 +78,17 @@ def test_a_gpu_shows_its_holders_in_turn_and_a_lease_stops_paying_while_it_is_do
         (9, "idle", "user2", 1, None, False),
         (10, "unknown", None, 2, None, False),
     ]
+    rates = "--rates", command.file("Model,PerHour\n*,2\n", "rates.csv")
+    bill = command("report", "cost", *ARCHIVE, *rates, "--json")
+    assert bill.by("Owner", "GPUHoursReservedIdle", "CostTotal")["user1"] == (1, "10.00")
+    assert "2.00 GPU-hours of leases were down" in bill.err
+
+
+def test_a_group_that_only_the_samples_know_is_rolled_up(command):
+    unrecorded = SlotClaim(1.0, "ap2#1.0#1", "user2", "biology.cells", schedd="ap2")
+    write("archive", [job(1, AcctGroup="physics.cms")], list(rows_of((1, claim(1)), (3, unrecorded))))
+    rows = command("report", "hours", *ARCHIVE, "--by", "group", "--roll-up", "--json").json
+    assert sums(rows, "Group") == {"physics": 1, "biology": 2}
 
 
 def test_runs_that_lack_a_device_a_model_or_an_end_count_once(command):

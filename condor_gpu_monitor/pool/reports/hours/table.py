@@ -133,7 +133,7 @@ def _read_samples(
     still_installed = states.stored_rows(archive, "gpu_states", Period(), only_open=True)
     table.database.execute(
         f"""CREATE VIEW gpu_states AS
-        FROM ({states.stored_rows(archive, "gpu_states", around)})
+        FROM ({states.gpu_rows(archive, around)})
         WHERE until > {around.since} AND since < {around.until} AND (since < until OR {last >= counted.until})
         UNION ALL BY NAME
         SELECT * EXCLUDE (detail, owners, claims) REPLACE (

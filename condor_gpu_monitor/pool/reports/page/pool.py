@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from condor_gpu_monitor.common.tables.columns import Table, hours, percent
 from condor_gpu_monitor.leases.lease import Lease
-from condor_gpu_monitor.pool.billing.closed import ClosedBills
+from condor_gpu_monitor.pool.billing.closed import ClosedBill, ClosedBills
 from condor_gpu_monitor.pool.billing.cost import Bill
 from condor_gpu_monitor.pool.billing.rates import Rates
 from condor_gpu_monitor.pool.history.coverage import Period
@@ -48,6 +48,7 @@ class PoolPage(NamedTuple):
     grouping: Grouping
     payer: str
     allow_partial: bool
+    closed: ClosedBill | None = None  # It is shown in place of a bill from today's records.
 
     def write(self, now: float) -> tuple[str, list[str]]:
         """The HTML, and the warnings that it has."""
@@ -59,7 +60,7 @@ class PoolPage(NamedTuple):
         inventory = self.inventory or (inventory_of(slots) if slots else None)
         slots = slots if now <= period.until else None
         joined = LeaseUse(counted, period, now, slots)
-        bill = Bill(self.grouping, period, rates, self.payer) if rates else None
+        bill = Bill(self.grouping, period, rates, self.payer) if rates and not self.closed else None
         options = {**(bill.table_options if bill else {}), "daily": True}
         with hours_table(sources, period, counted, self.inventory, now=now, **options) as found:
             table, coverage = found.table, found.table.coverage
@@ -90,6 +91,10 @@ class PoolPage(NamedTuple):
             tables.append(idle_table(findings, rules, rates))
         tables += [idle, *([joined.table(coverage)] if counted else [])]
         tables += [bill.table()] if bill else []
+        if self.closed:
+            issued = self.closed.bill.table(numbered=True)
+            tables.append(issued._replace(title=f"{issued.title}, as closed in {self.closed.bill.name}"))
+            notes += self.closed.gaps
         # A table whose only key is "none" says nothing new.
         others = (it for it in list(by_key.values())[1:] if any(row[it.columns[0].field] for row in it.rows))
         tables += map(_shortened, others)

@@ -22,11 +22,16 @@ WITH intervals AS (
     FROM allocations WHERE run NOTNULL AND device NOTNULL AND NOT flocked
     UNION ALL
     SELECT hash(device), since, until, since << 24 FROM gpu_states),
+-- Most rows begin where another ends, so this halves the sweep's work.
+steps AS (
+    SELECT scope, moment, sum(step)::BIGINT AS step
+    FROM (SELECT scope, unnest([since, until]) AS moment, unnest([step, -step]) AS step FROM intervals)
+    GROUP BY ALL),
 swept AS (
     SELECT scope, greatest(moment, getvariable('counted').since) AS since,
         least(lead(moment, 1, moment) OVER in_turn, getvariable('counted').until) AS until,
         (sum(step) OVER in_turn)::BIGINT AS level
-    FROM (SELECT scope, unnest([since, until]) AS moment, unnest([step, -step]) AS step FROM intervals)
+    FROM steps
     WINDOW in_turn AS (PARTITION BY scope ORDER BY moment ROWS UNBOUNDED PRECEDING))
 SELECT scope, since, until, level >> 24 AS start, 1 - level % (1 << 24) / 1e6 AS amount
 FROM swept WHERE since < until AND start > 0 AND amount > 1e-3;
