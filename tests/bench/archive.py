@@ -7,36 +7,62 @@ The history file takes 4.6 GB under TMPDIR. The times are for two otherwise idle
 """
 
 import argparse
+import math
 import os
+import random
+import re
 import sys
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import classad2
 from pytest import approx
 
+from condor_gpu_monitor.common.attributes.timeline import encode
+from condor_gpu_monitor.common.model import MOST_STEPS, RunSteps
 from condor_gpu_monitor.pool.ads.classads import from_classad
 from condor_gpu_monitor.pool.archive import states, store
 from condor_gpu_monitor.pool.archive.jobs import JobWriter, kept_attributes
 from condor_gpu_monitor.pool.archive.sampling import PoolSample, SlotClaim
 from tests.bench.history import TARGET_ADS, Bench, condor_history, template, write_history
-from tests.pool.archive.made_up import state
+from tests.pool.archive.made_up import build, state
 from tests.pool.reports.ads import MARCH
 
 OF_BASELINE = {"usage": 1 / 30, "cost": 1 / 7, "capacity": 1 / 7, "hours": 1 / 7}
 MOST_MB, MOST_MIB = 200, 1024
 # Of an update's 5 s, the rest is for its start and its queries.
 GPUS, UPDATE_SECONDS = 10_000, 3.8
+SIZED_RUNS = 20_000
+UPDATE = sys.executable, "-m", "condor_gpu_monitor", "archive", "update", "--history-file"
 
 
 def load(bench, history, first, count):
     """Returns the GPU-hours allocated and used."""
     hours = write_history(history, count, first)
-    command = sys.executable, "-m", "condor_gpu_monitor", "archive", "update", "--history-file", history
-    bench.timed(f"loading {count:,} ads", [*command, "--archive", bench.folder / "archive"])
+    bench.timed(f"loading {count:,} ads", [*UPDATE, history, "--archive", bench.folder / "archive"])
     return hours
+
+
+def bytes_per_run(bench, count):
+    """Loads runs that each have a timeline of their own, whose steps vary by 3 points about its average."""
+    history, folder, rng = bench.folder / "timelines", bench.folder / "sized", random.Random(1)
+
+    def with_timeline(ad):
+        start, seconds = (float(re.search(rf"\b{name} = ([\d.]+)", ad)[1]) for name in ("Start", "Seconds"))
+        width, average = 60 if seconds < 60 * MOST_STEPS else 120, rng.random()
+        averages = [min(max(rng.gauss(average, 0.03), 0), 1) for _ in range(math.ceil(seconds / width))]
+        rest = ([it] * len(averages) for it in (width, rng.randrange(500, 80000)))
+        timeline = encode(RunSteps(start, seconds, width, 1, averages, *rest), 0)
+        return re.sub("GPUsTimelineUsage = .*", f'GPUsTimelineUsage = "{timeline}"', ad)
+
+    write_history(history, count)
+    ads = re.findall(r"(?ms).*?^\*\*\*[^\n]*\n", history.read_text())
+    history.write_text("".join(map(with_timeline, ads)))
+    bench.timed(f"loading {count:,} timelines", [*UPDATE, history, "--archive", folder])
+    return sum(file.stat().st_size for file in folder.glob("*/*")) / count
 
 
 def reports(bench, *period):
@@ -50,6 +76,20 @@ def reports(bench, *period):
         yield kind, *bench.report(f"report {kind}", *words, "--archive", bench.folder / "archive")
 
 
+def sampled_reports(bench, gpus):
+    """Yields the name, seconds and MiB of each report that reads samples, on a month of a made-up pool."""
+    folder = bench.folder / "sampled"
+    # A report's peak memory starts from this process's.
+    with ProcessPoolExecutor(1) as apart:
+        known = apart.submit(build, folder, gpus).result()
+    options = "--archive", folder, "--leases", known.leases
+    yield "hours", *bench.report(f"hours, {gpus:,} sampled GPUs", "hours", *options)
+    assert bench.total("GPUHours") == approx(known.installed, rel=1e-3)
+    yield "capacity", *bench.report("capacity, the same", "capacity", *options)
+    page = sys.executable, "-m", "condor_gpu_monitor", "report", "html", *options
+    yield "html", *bench.timed("html, the same", page)
+
+
 def routine_update(folder, gpus):
     """The CPU seconds that an update takes from the daemons' answers on, with a running job on each GPU.
 
@@ -57,6 +97,7 @@ def routine_update(folder, gpus):
     """
     attributes, seconds, now = kept_attributes(None), [], int(time.time())
     ad = classad2.parseOne(template(1).format_map(defaultdict(lambda: 1)).rpartition("***")[0])
+    ad = classad2.ClassAd({name: ad.lookup(name) for name in ad if name.lower() in attributes})
     began = time.process_time()
     for _ in range(gpus):
         finished = from_classad(ad, attributes)
@@ -108,9 +149,6 @@ def main():
         bench, count = Bench(Path(folder), arguments.cpu), arguments.runs
         history = bench.folder / "history"
         known = load(bench, history, 1, count)
-        # The bytes of one run are the megabytes of a million.
-        megabytes = sum(file.stat().st_size for file in bench.folder.glob("archive/*/*")) / count
-        targets[f"a million runs in {MOST_MB} MB ({megabytes:.0f})"] = megabytes < MOST_MB
         command = not arguments.alone and condor_history(history)
         baseline = bench.timed("condor_history", command)[0] if command else float("inf")
         for kind, seconds, _ in reports(bench):
@@ -128,6 +166,15 @@ def main():
             for kind, seconds, mebibytes in reports(bench, "--since", month[0], "--until", month[1]):
                 is_met = seconds < OF_BASELINE[kind] * baseline and mebibytes < MOST_MIB
                 targets[f"{kind} for one month of them all, as fast and in {MOST_MIB} MiB"] = is_met
+        # Forty of those GPUs have 8,800 runs.
+        for kind, seconds, mebibytes in sampled_reports(bench, max(count // 8800, 1) * 40):
+            targets[f"{kind} with samples in {MOST_MIB} MiB"] = mebibytes < MOST_MIB
+            if command and kind in OF_BASELINE:
+                targets[f"{kind} as fast with samples"] = seconds < OF_BASELINE[kind] * baseline
+        megabytes = bytes_per_run(bench, min(SIZED_RUNS, count))
+        targets[f"a million runs with their timelines in {MOST_MB} MB ({megabytes:.0f})"] = (
+            megabytes < MOST_MB
+        )
         seconds = routine_update(bench.folder / "archive", min(GPUS, count))
         targets[f"a routine update in {UPDATE_SECONDS} s of CPU"] = seconds < UPDATE_SECONDS
     for target, met in targets.items():

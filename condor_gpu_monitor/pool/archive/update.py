@@ -43,6 +43,13 @@ def add_sample(archive: Archive, pool: Pool) -> None:
     unlisted = [
         name for name, it in archive.manifest.schedds.items() if name not in listed and not it.is_retired
     ]
+    own, asked = archive.manifest.pool, pool.known_collector()
+    # Another pool's sample would record each of this one's machines as down. A renamed collector is no other.
+    if own not in (None, asked) and unlisted and not listed.keys() & archive.manifest.schedds:
+        raise UserError(
+            f"{archive.folder} is the archive of the pool {own}, and {asked} lists none of its schedds. "
+            "Give another folder with --archive, or if they are gone for good, `archive retire` them"
+        )
     states.record_sample(
         archive, sample, waiting_jobs(listed, unlisted, min(pool.timeout, COLLECTOR_TIMEOUT))
     )
@@ -51,12 +58,13 @@ def add_sample(archive: Archive, pool: Pool) -> None:
 def add_from_pool(jobs: JobWriter, pool: Pool) -> None:
     """Adds what is new at each schedd of the pool. The manifest says which of them were silent, and why."""
     manifest = jobs.archive.manifest
-    manifest.pool = pool.known_collector()
+    collector = pool.known_collector()
     try:
         locations, problems = pool.schedds()
     except UserError as error:
         locations, problems = [], [str(error)]
     listed = {str(location["name"]): location for location in locations}
+    manifest.pool = collector if listed else manifest.pool or collector
     for name in {*listed, *(it.schedd for it in manifest.coverage if it.schedd)}:
         manifest.schedds.setdefault(name, Schedd())
     if not manifest.schedds:

@@ -7,8 +7,10 @@ import htcondor2
 import pytest
 
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.pool.archive import states, store
+from condor_gpu_monitor.pool.ads.queries import Pool
+from condor_gpu_monitor.pool.archive import states, store, update
 from condor_gpu_monitor.pool.archive.demand import Demand
+from condor_gpu_monitor.pool.archive.manifest import Schedd
 from condor_gpu_monitor.pool.archive.sampling import PoolSample, gpu_states, home_pools, transient_constraint
 from condor_gpu_monitor.pool.history.coverage import Period
 from tests.pool.archive.made_up import state
@@ -196,6 +198,21 @@ def test_a_stopped_archive_and_a_silent_or_restarted_collector_are_unknown(sampl
         "GPU-3": [*start, ("unknown", 75, 90), ("down", 90, 90)],
     }
     assert sampled.rows("demand", "schedd", "jobs") == {"ap1": [(1, 60, 65)]}
+
+
+def test_another_pool_is_refused_and_a_renamed_collector_is_not(sampled, monkeypatch):
+    def sample(schedd):
+        found = PoolSample(MARCH + 300, [ONE], 1.0, [{"name": schedd}])
+        monkeypatch.setattr(update, "sample_pool", lambda _: found)
+        update.add_sample(sampled.archive, Pool("cm2", (), 1))
+
+    monkeypatch.setattr(update, "waiting_jobs", lambda *_: [])
+    sampled.archive.manifest.pool, sampled.archive.manifest.schedds = "cm1", {"ap1": Schedd()}
+    sampled.at(0, ONE)
+    with pytest.raises(UserError, match="the pool cm1, and cm2 lists none of its schedds"):
+        sample("ap2")
+    sample("ap1")
+    assert sampled.rows() == {"GPU-1": [("free", 0, 5)]}
 
 
 def test_clock_steps_count_nothing_twice(sampled):

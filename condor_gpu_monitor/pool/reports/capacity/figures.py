@@ -221,8 +221,9 @@ class PeriodFigures:
         others = [name for name in names if name not in ("machine", "model")]
         match = cache(matcher.match)
         for machine, model, profile, cause, seconds, *cells in found.table.database.stream(
-            f"""SELECT machine, model, profile, cause, fsum(seconds), {", ".join(others)} FROM hours
-            WHERE run IS NULL AND cause IN {tuple(_SUM_OF_CAUSE)} GROUP BY ALL"""
+            f"""SELECT machine, model, profile, cause, fsum(seconds), {", ".join(others)}
+            FROM as_hours('unavailable')
+            WHERE cause IN {tuple(_SUM_OF_CAUSE)} AND seconds > 1e-6 GROUP BY ALL"""
         ):
             values = {**match(SeenGpu(machine, model, profile))._asdict(), **dict(zip(others, cells))}
             self.by_key[tuple(values[name] for name in names)].seconds[_SUM_OF_CAUSE[cause]] += seconds

@@ -25,7 +25,8 @@ _STEPS = 1, 10, 60, 300, 900, 1800, 3600, 7200, 10800, 21600, 43200
 _LETTERS = {cause: chr(ord("a") + number) for number, cause in enumerate(CAUSES)}
 # The rows of `hours`, spread evenly over the steps. Whether jobs waited is decided for each step afterwards.
 _PIECES = """(
-    SELECT device, replace(cause, '-with-demand', '') AS cause, owner, step, seconds / (until - since)
+    SELECT device, if(cause = 'free-with-demand', 'free', cause) AS cause, owner, step,
+        seconds / (until - since)
         * (least(until, $origin + (step + 1) * $width) - greatest(since, $origin + step * $width)) AS seconds
     FROM (
         SELECT *, unnest(range(
@@ -123,14 +124,17 @@ def gpu_strips(found: HoursTable) -> Strips | None:
     codes = {device[0]: bytearray(b"." * steps.number) for device in devices}
     holders = {strip: [0] * steps.number for strip in codes if is_few}
     owners: dict[str, int] = {"": 0}
-    # A job's used and idle seconds compete with the other causes as one.
-    query = f"""SELECT strip, step, arg_max(kind, total), arg_max(used / total, total), arg_max(holder, total)
+    # A job's used and idle seconds compete with the other causes as one. The earlier cause wins a tie.
+    query = f"""SELECT strip, step, arg_max(kind, rank), arg_max(used / total, rank), arg_max(holder, rank)
         FROM (
-            SELECT hash(device) AS strip, step, if(cause = 'idle', 'used', cause) AS kind,
+            SELECT hash(device) AS strip, step,
+                if(cause = 'idle', 'used', cause)::ENUM{tuple(CAUSES)} AS kind,
                 sum(seconds) AS total, sum(if(cause = 'used', seconds, 0)) AS used,
+                total - enum_code(kind) / 1000 AS rank,
                 {"coalesce(arg_max(owner, seconds), '')" if is_few else "NULL"} AS holder
             FROM {_PIECES}
-            WHERE strip IN (SELECT strip FROM strips) AND step < {steps.number} AND seconds > 0 GROUP BY ALL)
+            WHERE strip IN (SELECT strip FROM strips) AND step < {steps.number} AND seconds > 0
+            GROUP BY strip, step, kind)
         GROUP BY ALL"""
     waited = _parts_with_demand(found, steps)
     for strip, step, cause, use, owner in database.stream(steps.bound(query)):

@@ -18,7 +18,7 @@ steps AS (
     FROM changes)
 SELECT moment, is_waiting, sum(is_waiting * length) OVER (ORDER BY moment) - is_waiting * length AS waited FROM steps;
 
-CREATE VIEW unheld_hours AS
+CREATE VIEW free_hours AS
 WITH free AS (
     SELECT u.*, closing.waited + closing.is_waiting * (until - closing.moment)
         - opening.waited - opening.is_waiting * (since - opening.moment) AS wanted
@@ -27,9 +27,16 @@ WITH free AS (
     ASOF JOIN waiting closing ON until >= closing.moment)
 SELECT * EXCLUDE (wanted) REPLACE (unnest(['free-with-demand', 'free']) AS cause),
     amount * share * unnest([wanted, until - since - wanted]) AS seconds
-FROM free
-UNION ALL
-SELECT *, amount * share * (until - since) FROM unheld WHERE cause != 'free';
+FROM free;
+
+-- Gives rows of `unheld` the columns of `hours`.
+CREATE MACRO as_hours(relation) AS TABLE
+SELECT u.* EXCLUDE (amount, share), span_since, day, month, false AS after_expiry, getvariable('selects_all') AS selected
+FROM respelled(relation) u
+JOIN span_days ON utc_day = floor(since / 86400)::BIGINT AND span_since <= since AND since < span_until;
+
+CREATE VIEW unavailable AS SELECT *, amount * share * (until - since) AS seconds FROM unheld WHERE cause != 'free';
+CREATE VIEW unheld_hours AS FROM free_hours UNION ALL FROM unavailable;
 
 -- A surplus GPU's measured time is taken from its idle time first, as in `report idle`.
 CREATE VIEW held_hours AS
@@ -47,13 +54,7 @@ FROM divided;
 
 CREATE VIEW hours AS
 SELECT *, with_profile(model, profile) AS model_name
-FROM (
-    FROM held_hours
-    UNION ALL BY NAME
-    SELECT u.* EXCLUDE (amount, share), span_since, day, month, false AS after_expiry,
-        getvariable('selects_all') AS selected
-    FROM respelled('unheld_hours') u
-    JOIN span_days ON utc_day = floor(since / 86400)::BIGINT AND span_since <= since AND since < span_until)
+FROM (FROM held_hours UNION ALL BY NAME FROM as_hours('unheld_hours'))
 WHERE seconds > 1e-6;
 
 -- Each device or row of an inventory, with the `gpus` that it stands for in whole boards.
@@ -64,14 +65,19 @@ FROM gpu_states WHERE since < until AND until > getvariable('counted').since AND
 UNION ALL BY NAME
 SELECT machine, model, profile, gpus, false AS is_transient, since, until FROM inventory;
 
--- The same, with adjoining intervals joined.
+-- The same, with adjoining intervals joined. Most devices have no break, and their rows need no sorting.
 CREATE VIEW installed AS
-WITH chained AS (
+WITH summed AS MATERIALIZED (
+    SELECT machine, model, profile, gpu, device, max(memory) AS memory, max(capability) AS capability, gpus, is_transient,
+        min(since) AS since, max(until) AS until, abs(max(until) - min(since) - sum(until - since)) > 1e-3 AS has_break
+    FROM installed_intervals WHERE device NOTNULL GROUP BY ALL),
+chained AS (
     SELECT *, round(until - sum(until - since) OVER (PARTITION BY device, model, gpus ORDER BY since), 3) AS chain
-    FROM installed_intervals WHERE device NOTNULL)
+    FROM installed_intervals WHERE device IN (SELECT device FROM summed WHERE has_break))
 SELECT *, with_profile(model, profile) AS model_name
 FROM (
-    SELECT machine, model, profile, gpu, device, max(memory) AS memory, max(capability) AS capability, gpus, is_transient,
-        min(since) AS since, max(until) AS until
+    SELECT * EXCLUDE (has_break) FROM summed WHERE device NOT IN (SELECT device FROM summed WHERE has_break)
+    UNION ALL
+    SELECT machine, model, profile, gpu, device, max(memory), max(capability), gpus, is_transient, min(since), max(until)
     FROM chained GROUP BY machine, model, profile, gpu, device, gpus, is_transient, chain
     UNION ALL BY NAME FROM installed_intervals WHERE device IS NULL);
