@@ -10,7 +10,7 @@ import json
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -36,8 +36,15 @@ _JSON_ERRORS = msgspec.MsgspecError, ValueError, RecursionError
 _ANY_LINE = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*(.+)", re.ASCII | re.MULTILINE)
 _USUAL_NAME = re.compile(r"\n(\w+) = ", re.ASCII)
 _JSON_EXPRESSION = re.compile(r"/Expr\((.*)\)/", re.DOTALL)
-# Older bindings raise built-in exceptions, and have no ClassAdException.
-_CLASSAD_ERRORS = (getattr(classad2, "ClassAdException", ValueError), ValueError, RuntimeError, TypeError)
+# Older bindings raise built-in exceptions, and have no ClassAdException. Listing a name that is not
+# UTF-8 raises SystemError.
+_CLASSAD_ERRORS = (
+    getattr(classad2, "ClassAdException", ValueError),
+    ValueError,
+    RuntimeError,
+    TypeError,
+    SystemError,
+)
 
 # Compiling a layout costs as much as it saves on some hundreds of ads, so only a common one gets compiled.
 MISSES_PER_LAYOUT = 1000
@@ -99,7 +106,12 @@ def plain(value: Any) -> Any:
 def from_classad(ad: classad2.ClassAd, wanted: Iterable[str] | None = None, trusted: bool = False) -> Ad:
     """The `wanted` attributes of `ad`, or all. In a `trusted` ad, a daemon's, any expression is evaluated."""
     asked = [name.lower() for name in (ad if wanted is None else wanted)]
-    values = {name: _evaluate(ad, name, trusted) for name in asked if name in ad}
+    try:
+        # `in ad` fetches the value, so that for many names it is quicker to list the ad's own.
+        present: Container[str] = set(map(str.lower, ad)) if len(ad) <= len(asked) else ad
+    except _CLASSAD_ERRORS:
+        present = ad
+    values = {name: _evaluate(ad, name, trusted) for name in asked if name in present}
     for name in asked:
         plain_name = name.removesuffix(UNEVALUATED)
         if plain_name != name and plain_name in values and values[plain_name] is None:

@@ -284,3 +284,8 @@ def test_an_ad_that_differs_from_the_usual_layout_in_one_line(monkeypatch, line,
         assert before == parser.from_text("\n" + "\n".join(usual)) and before["clusterid"] == 3
         ad = parser.from_text("\n" + "\n".join([*usual[:place], line, *usual[place + 1 :]]))
         assert ad == {**expected, **({} if usual[place] == "ClusterId = 3" else {"clusterid": 3})}
+
+
+def test_a_name_that_is_not_utf_8_spoils_only_its_own_value():
+    ad = classad2.ClassAd(r"['a\377' = 1; Owner = 2; Nested = ['b\377' = 3]]")
+    assert from_classad(ad, ["Owner", "Nested", "Absent"]) == {"owner": 2}
