@@ -28,6 +28,12 @@ from condor_gpu_monitor import __version__
 _NO_ONE = "condor_gpu_monitor packagers <nobody@example.invalid>"
 # The processors for which the reports' libraries have wheels, and Debian's name for each.
 _PROCESSORS = {"x86_64": "amd64", "aarch64": "arm64"}
+# Debian's policy wants a reference in place of this text.
+_APACHE = re.compile(
+    r"Apache License\s+Version 2\.0, January 2004.*?additional liability\."
+    r"(\s+END OF TERMS AND CONDITIONS)?(\s+APPENDIX.*?limitations under the License\.)?",
+    re.DOTALL,
+)
 
 
 def _run(*command: str | Path, folder: Path) -> None:
@@ -58,7 +64,10 @@ def build_debs(work: Path, node: Contents, reports: Contents, common: Mapping[st
     for key, name, package in ("NODE", NODE, node), ("REPORTS", REPORTS, reports):
         _copy(package, source / name)
         values[f"{key}_DESCRIPTION"] = textwrap.indent(_description(name).replace("\n\n", "\n.\n"), " ")
-        text = filled(SOURCES / "copyright.in", {"LICENCES": libraries.licences(package.bundled)})
+        licences = _APACHE.sub(
+            "See /usr/share/common-licenses/Apache-2.0.", libraries.licences(package.bundled)
+        )
+        text = filled(SOURCES / "copyright.in", {"LICENCES": licences})
         write(source / f"debian/{name}.copyright", text)
     write(source / NODE / "usr/share/zsh/vendor-completions/_condor_gpu_monitor", manual.completion("zsh"))
     for template in (SOURCES / "debian").iterdir():

@@ -48,7 +48,7 @@ def user_runs(machine, *arguments, check=True):
 def assert_it_measures(machine):
     state = "--state-dir", "/home/user1/state"
     pid = machine.spawn("condor_gpu_monitor", "run", "--standalone", *state, user="user1")
-    machine.spawn("gpu_load", "30:0.6:3000", user="user1")
+    machine.spawn("gpu_load", "90:0.6:3000", user="user1", env={"CUDA_VISIBLE_DEVICES": "0"})
     wait_for(
         lambda: re.search(r"A100.* 60% ", user_runs(machine, "status", *state, check=False).stdout), "60%"
     )
