@@ -106,7 +106,7 @@ def test_an_upgrade_keeps_a_running_jobs_figures(node):
     node.run("condor_gpu_monitor", "configure", "--with", "idle-mark")
     policy = node.path("/etc/condor/config.d/99-gpu-monitor-idle-mark.conf")
     current = policy.read_text()
-    policy.write_text(current + "# as an earlier version wrote it\n")
+    policy.write_text("".join(current.splitlines(True)[:-1]))  # as an earlier version, with a line less
     job = start_long_job(node, "upgraded")
     assert "the courier: " in install(node, *node.next_packages)
     assert policy.read_text() == current

@@ -289,16 +289,18 @@ def test_an_access_point_and_a_central_manager_get_their_own_checks(kind):
 
         before = text("SCHEDD")
         assert re.findall(r"^(\w+) +(\w+)  ", before, re.M) == [
-            ("ok", "roles"), ("note", "command"), ("note", "history"), ("ok", "history"), ("note", "pool"),
+            ("ok", "roles"), ("note", "command"), ("note", "history"), ("ok", "history"),
+            ("note", "archive"), ("note", "pool"),
         ]  # fmt: skip
         assert "is an access point\n" in before and "no sign of the monitor: node1" in before
         assert "keeps 40 MiB" in before
-        for fix in re.findall(r"fix: (ln .*)", before) + re.findall(r"`(.* --only history)`", before):
+        for fix in re.findall(r"fix: (ln .*)", before) + re.findall(r"`(.* --only \w+)`", before):
             pool.shell(fix)
         pool.shell(f"rm {LATER_FILE}; condor_gpu_monitor configure; condor_reconfig")
         wait_for(lambda: pool.slots(direct=True)[0].get("GPUsMonitorVersion"), "the monitor's ad", every=1)
         pool.run("condor_update_machine_ad", "/dev/stdin", input="Poked = true\n")
         wait_for(lambda: pool.slots()[0].get("Poked"), "the collector's update")
+        wait_for(lambda: "job(s)" in pool.log("GPUArchiveLog"), "the archive's first update")
         assert "note" not in text("SCHEDD")
         assert re.findall(r"^ok +(\w+)", text("COLLECTOR NEGOTIATOR"), re.M) == ["roles", "pool"]
         pool.write(LATER_FILE, "HISTORY =\n")

@@ -104,7 +104,7 @@ def test_the_bundles_other_commands(pool):
     found = pool.run(pool.command, "diagnose", "--state-dir", pool.state_dir, user="user1").stdout
     assert "is running, with" in found and found.endswith("No fault found.\n")
     refused = pool.run(pool.command, "report", "usage", user="user1", check=False)
-    assert refused.returncode == 1 and refused.stderr.endswith("lacks; use a full install\n")
+    assert refused.returncode == 1 and "needs the package condor-gpu-monitor-reports" in refused.stderr
 
 
 def test_a_job_that_outlasts_the_pilots_retirement_gets_its_whole_run(pool):
