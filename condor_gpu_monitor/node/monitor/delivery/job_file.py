@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from collections.abc import Iterator
+from itertools import islice
 
 from condor_gpu_monitor.common.attributes.job import NOT_MEASURED
 from condor_gpu_monitor.common.attributes.text import lines
@@ -19,6 +21,8 @@ _LAG_FRACTION, _SHORTEST_GAP, _LONGEST_GAP = 0.5, 1.0, 300.0
 _RETRY_FRACTION, _SHORTEST_WAIT, _LONGEST_WAIT = 0.2, 0.004, 30.0
 # These may fail if a file changes while they read it.
 _ARCHIVERS = b"tar\n", b"gtar\n", b"bsdtar\n", b"cpio\n", b"pax\n", b"zip\n"
+# Of one job's processes and threads. Reading more would delay another job's last figures.
+_MOST_LOOKS = 100
 # Many jobs begin by unpacking their input, which reads no file of ours.
 _UNPACKS = re.compile(rb"[^\0]*tar\0(-?[a-zA-Z]*x[a-zA-Z]*|--extract)\0")
 
@@ -90,17 +94,12 @@ class JobFile:
 
 
 def _runs_archiver(starter: Starter) -> bool:
-    """Whether a process of the starter's job is an archiver at this moment."""
+    """Whether one of the youngest processes of the starter's job is an archiver at this moment."""
     if container := starter.run and starter.run.identity.container:
         # Docker's processes are not below the starter.
-        archivers = filter(_is_archiver, map(int, filter(str.isdigit, os.listdir("/proc"))))
+        archivers = filter(_is_archiver, proc.pids()[-_MOST_LOOKS:])
         return any(proc.container_id(proc.cgroups(pid)) == container for pid in archivers)
-    pids = [starter.process.pid]
-    for pid in pids:
-        if _is_archiver(pid):
-            return True
-        pids += _children_of_all_threads(pid)
-    return False
+    return any(pid and _is_archiver(pid) for pid in islice(_youngest_first(starter.process.pid), _MOST_LOOKS))
 
 
 def _is_archiver(pid: int) -> bool:
@@ -109,9 +108,16 @@ def _is_archiver(pid: int) -> bool:
     return not _UNPACKS.match(proc.read(f"/proc/{pid}/cmdline") or b"")
 
 
-def _children_of_all_threads(pid: int) -> list[int]:
-    children = proc.children(pid)
-    with contextlib.suppress(OSError):
-        for thread in set(os.listdir(f"/proc/{pid}/task")) - {str(pid)}:
-            children += map(int, (proc.read(f"/proc/{pid}/task/{thread}/children") or b"").split())
-    return children
+def _youngest_first(root: int) -> Iterator[int]:
+    """The process and its descendants, with a 0 for each further thread whose children are read."""
+    pids, threads = [root], list[str]()
+    while pids or threads:
+        if pids:
+            yield (pid := pids.pop())
+            pids += proc.children(pid)[-_MOST_LOOKS:]
+            with contextlib.suppress(OSError):
+                tasks = set(os.listdir(f"/proc/{pid}/task")) - {str(pid)}
+                threads += (f"/proc/{pid}/task/{task}/children" for task in sorted(tasks, key=int))
+        else:
+            yield 0
+            pids += map(int, (proc.read(threads.pop()) or b"").split())
