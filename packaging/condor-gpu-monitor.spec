@@ -40,6 +40,9 @@ if [ "$1" = 1 ]; then %{hook} install; fi
 %postun
 if [ "$1" != 0 ]; then %{hook} upgrade; fi
 
+%posttrans
+%{hook} name-missing-reports
+
 %preun
 if [ "$1" = 0 ]; then %{hook} remove; fi
 

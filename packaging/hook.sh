@@ -15,7 +15,7 @@ knob() {
 listed=$(knob LOCAL_CONFIG_DIR | tr ', ' '\n' | grep '^/etc/' | tail -n 1)
 folder=${listed:-$usual}
 main=$folder/99-gpu-monitor.conf
-keeper=$folder/99-gpu-monitor-keep-store.conf
+keep_file=$folder/99-gpu-monitor-keep-store.conf
 
 # An admin may have removed the drop-in, or pointed it to another install.
 is_configured() {
@@ -63,21 +63,15 @@ keep_store() {
     if spool=$(knob -subsystem STARTD SPOOL) && ! ls -d "$spool"/gpu_monitor* > /dev/null 2>&1; then
         return
     fi
-    cat > "$keeper" << 'END'
+    cat > "$keep_file" << 'END'
 # Left by the package condor-gpu-monitor. Delete this file, and condor_preen will delete the monitor's store.
 VALID_SPOOL_FILES = $(VALID_SPOOL_FILES) gpu_monitor*
 END
-    echo "Wrote $keeper, which keeps the store from condor_preen"
+    echo "Wrote $keep_file, which keeps the store from condor_preen"
 }
 
 has_daemon() {
     knob -subsystem MASTER DAEMON_LIST | grep -qiw "$1"
-}
-
-name_missing_reports() {
-    if has_daemon SCHEDD && [ ! -d "$home-reports" ]; then
-        echo "This is an access point. Its reports, leases and mail need the package condor-gpu-monitor-reports."
-    fi
 }
 
 # Only root can write bytecode here, and without it the monitor takes more memory.
@@ -96,8 +90,10 @@ delete_bytecode() {
 
 # A schedd's history rotates away by the hour, so this can't wait for the admin's next reconfig.
 reconfigure_access_point() {
-    if has_daemon SCHEDD && timeout 30 condor_reconfig > /dev/null 2>&1; then
-        echo "Ran condor_reconfig, so that is in force."
+    has_daemon SCHEDD || return 0
+    # From 4.20 on, rpm may keep its scripts off the network.
+    if { timeout 30 condor_reconfig || pkill -HUP -x -P 1 -U root condor_master; } > /dev/null 2>&1; then
+        echo "Reconfigured HTCondor, so that is in force."
     fi
 }
 
@@ -110,7 +106,6 @@ case $1 in
                 "Add the folder, or run: condor_gpu_monitor configure" >&2
         fi
         name_earlier_install
-        name_missing_reports
         if command -v systemd-sysusers > /dev/null; then
             systemd-sysusers /usr/lib/sysusers.d/condor-gpu-monitor.conf
         fi
@@ -120,7 +115,6 @@ case $1 in
         delete_bytecode "$home"
         compile
         renew
-        name_missing_reports
         systemd daemon-reload
         for unit in $(units); do systemd try-restart "$unit"; done
         ;;
@@ -134,8 +128,13 @@ case $1 in
             ! command -v systemctl > /dev/null || systemctl --quiet disable "$unit"
         done
         ! is_configured || remove_drop_ins
-        [ -e "$keeper" ] || keep_store
+        [ -e "$keep_file" ] || keep_store
         delete_bytecode "$home"
+        ;;
+    name-missing-reports)
+        if has_daemon SCHEDD && [ ! -d "$home-reports" ]; then
+            echo "This is an access point. Its reports, leases and mail need the package condor-gpu-monitor-reports."
+        fi
         ;;
     install-reports)
         compile
