@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -86,7 +87,7 @@ def test_each_python_measures_and_reports(el8, version):
     assert "user1" in user_runs(el8, "report", "usage", "--history-file", "/tmp/history", *constraint).stdout
 
 
-def test_debian_12_needs_nothing_but_its_python():
+def test_debian_12_needs_only_its_python_and_the_bindings():
     with Machine(machines.debian("bookworm"), [A100]) as machine:
         node, reports = packages("deb")
         assert "Warning" not in install(machine, node)
@@ -95,9 +96,11 @@ def test_debian_12_needs_nothing_but_its_python():
             said = user_runs(machine, *command.split(), check=False)
             assert said.returncode == 1 and f"needs the package {REPORTS}" in said.stderr
         install(machine, reports)
+        assert "needs HTCondor 23.9 or later" in user_runs(machine, "report", "usage", check=False).stderr
+        # Debian 12 has no HTCondor, so the bindings are PyPI's.
+        target = "--python-version=3.11", "--target", machine.path("/usr/local/lib/python3.11/dist-packages")
+        images._run(sys.executable, "-m", "pip", "install", "--only-binary=:all:", *target, "htcondor")
         assert_it_reports(machine)
-        said = user_runs(machine, "report", "usage", check=False).stderr
-        assert "HTCondor" in said and "Traceback" not in said
 
 
 def test_a_git_url_installs_everything(tmp_path):
