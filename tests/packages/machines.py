@@ -130,6 +130,14 @@ def add_python(machine, version):
     machine.run("ln", "-s", f"/opt/python{version}/bin/python{version}", "/usr/bin/")
 
 
+def add_the_releases_libraries(machine):
+    """Gives Python 3.9 of `like_el8` what the released rpm takes from EL9."""
+    site = machine.path("/opt/python3.9/lib/python3.9/site-packages")
+    libraries = "jinja2", "numpy", "psutil", "python-dateutil"
+    images._run(CHECKOUT / ".venv39/bin/python", "-m", "pip", "install", "--target", site, *libraries)
+    (site / "bindings.pth").write_text(EL8_SITE)
+
+
 def install(machine, *files, check=True):
     """Install or upgrade, as an admin would. Returns what the package manager printed."""
     for file in files:

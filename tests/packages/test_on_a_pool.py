@@ -172,6 +172,8 @@ def test_a_node_moves_from_pip_to_the_package_under_a_running_job():
 def test_an_upgrade_from_the_releases_one_package_loses_no_figure_setting_or_command(form, kind):
     released, files = machines.released_package(form), packages(form)
     with pool_for(form, kind, machines.debian_for_the_release) as pool:
+        if form == "rpm":
+            machines.add_the_releases_libraries(pool)
         install(pool, released)
         pool.run("condor_gpu_monitor", "configure", "--with", "idle-hold")
         history = "/etc/condor/config.d/99-gpu-monitor-history.conf"

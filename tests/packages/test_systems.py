@@ -64,7 +64,7 @@ def assert_it_reports(machine):
     machine.write("/tmp/rates.csv", "Model,Price\n*,4.00\n")
     sources = "--history-file", "/tmp/history", "--rates", "/tmp/rates.csv"
     bill = user_runs(machine, "report", "cost", "--csv", *sources).stdout
-    assert float(next(csv.DictReader(io.StringIO(bill)))["Cost"]) == 40
+    assert float(next(csv.DictReader(io.StringIO(bill)))["CostTotal"]) == 40
     user_runs(machine, "report", "html", "--output", "pool.html", *sources)
     assert "user1" in machine.path("/home/user1/pool.html").read_text()
 
