@@ -75,7 +75,7 @@ def test_a_reader_that_locks_each_new_copy_only_delays_the_writes(tmp_path, monk
     monitor = Monitor(tmp_path)
     monitor.add_until(lambda: stored_times(tmp_path))
     with reader(tmp_path, "the log's write lock", "again"):
-        goes_on(monitor)
+        goes_on(monitor, 9)  # Each round may wait seconds for the lock.
 
 
 def test_an_open_transaction_keeps_its_view_and_does_not_fill_the_disk(tmp_path):
