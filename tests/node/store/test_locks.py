@@ -1,14 +1,17 @@
 """A user who can only read the store, and holds every kind of lock on it, does not stop the monitor."""
 
 import os
+import time
 from contextlib import contextmanager
 
 import pytest
 
+from condor_gpu_monitor.common import sqlite
 from condor_gpu_monitor.node.monitor.state import folder as state_folder
 from condor_gpu_monitor.node.store import recorder
 from tests.node.store.commands import python, sql, store_bytes, stored_times
 from tests.node.store.test_recorder import Monitor
+from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.node, pytest.mark.skipif(os.geteuid() != 0, reason="changes user")]
 
@@ -44,9 +47,9 @@ def reader(folder, lock, *options):
         yield
 
 
-def goes_on(monitor, count=150):
-    """That many samples of 8 GPUs fill the log of a store of 1 MB several times."""
-    for _ in range(count // 3):
+def goes_on(monitor):
+    """150 samples of 8 GPUs fill the log of a store of 1 MB several times."""
+    for _ in range(50):
         monitor.add()
         wanted = monitor.times[-3]
         monitor.add_until(lambda wanted=wanted: max(stored_times(monitor.folder), default=0) >= wanted)
@@ -74,8 +77,16 @@ def test_a_reader_that_locks_each_new_copy_only_delays_the_writes(tmp_path, monk
     monkeypatch.setattr(recorder, "_COPY_INTERVAL", 0.0)
     monitor = Monitor(tmp_path)
     monitor.add_until(lambda: stored_times(tmp_path))
+    copies, leave = [], sqlite.leave_readers_behind
+    monkeypatch.setattr(sqlite, "leave_readers_behind", lambda path: copies.append(leave(path)))
     with reader(tmp_path, "the log's write lock", "again"):
-        goes_on(monitor, 9)  # Each round may wait seconds for the lock.
+        for _ in range(3):
+            monitor.add()
+            time.sleep(0.3)  # in which the reader locks the newest copy
+        monitor.recorder.close()
+        wait_for(lambda: not monitor.recorder._thread.is_alive(), "the last write")
+    # Only now, since such a lock may keep other readers out.
+    assert stored_times(tmp_path) == monitor.times and copies
 
 
 def test_an_open_transaction_keeps_its_view_and_does_not_fill_the_disk(tmp_path):
