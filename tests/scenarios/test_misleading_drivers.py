@@ -15,7 +15,7 @@ LOAD = "5:0:1000 5:0.6:2000"
 STUCK, MODULE, XID_109, XID_119, DEAD = range(5)
 
 
-@pytest.mark.parametrize("kind", ["23.9", "25-nested"])
+@pytest.mark.parametrize("kind", ["23.9", "25-flat", "25-nested"])
 def test_jobs_get_right_figures_or_a_true_reason_and_only_broken_gpus_leave_matching(kind):
     """The clock of every GPU's samples lags by 1.9 s."""
 
