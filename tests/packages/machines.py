@@ -66,7 +66,9 @@ def released_package(kind):
     def build(folder):
         with tempfile.TemporaryDirectory() as copy:
             images._run("tar", "-xf", images.released_tree() / "tree.tar", "-C", copy)
-            images._run("make", "-C", copy, "packages", f"DIST={folder}")
+            images._run(
+                "make", "-C", copy, "packages", f"DIST={folder}", env={**os.environ, "PYTHONPATH": copy}
+            )
 
     return next(cached(f"released-packages-{images.RELEASED}", build).glob(f"*.{kind}"))
 
@@ -127,7 +129,11 @@ def like_el8(*versions):
 
 def add_python(machine, version):
     """Installs one of the Pythons of `like_el8`, beside 3.6."""
-    machine.run("ln", "-s", f"/opt/python{version}/bin/python{version}", "/usr/bin/")
+    if version == "3.13":
+        # Another build would load Debian's libpython.
+        machine.run("cp", "/usr/bin/debian-python", "/usr/bin/python3.13")
+    else:
+        machine.run("ln", "-s", f"/opt/python{version}/bin/python{version}", "/usr/bin/")
 
 
 def add_the_releases_libraries(machine):

@@ -71,7 +71,7 @@ def assert_it_reports(machine):
 
 @pytest.fixture(scope="module")
 def el8():
-    with Machine(machines.like_el8(*PYTHONS), [A100]) as machine:
+    with Machine(machines.like_el8(*(it for it in PYTHONS if it != "3.13")), [A100]) as machine:
         install(machine, *packages("rpm"))
         yield machine
 
