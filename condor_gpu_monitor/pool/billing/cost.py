@@ -90,7 +90,7 @@ class Bill:
                 "if(flocked, 0, (held - suspended) * (1 - charged) * part)"
             ),
             "were on another pool's GPUs, to which jobs flocked, and are not charged": "if(flocked, held, 0)",
-            "of earlier runs with no ad are charged as the kind of GPU that the job had next": (
+            "of earlier runs with no ad are charged by their recorded model, or else the next run's": (
                 f"if(reason = '{ReportReason.NO_RECORD}', held * charged, 0)"
             ),
             "were spent suspended, and are not charged": "suspended * share",
