@@ -86,17 +86,20 @@ def test_a_job_of_the_outer_pool_is_not_stale_and_not_charged(pool):
 
 def test_suspended_time_is_not_idle_time(pool):
     """The simulated GPU works on for a stopped process, so the job is suspended while it rests."""
-    job = pool.submit_inside("1.5:1:100 9:0:100")
+    job = pool.submit_inside("1.5:1:100 12:0:100")
     pool.wait_until_running(job)
-    time.sleep(2)
+    wait_for(lambda: pool.run("pgrep", "-f", "1.5:1:100 12", check=False).stdout, pool._logs)
+    time.sleep(2.6)  # The startd dates a suspension up to a second early.
     pool.run("condor_suspend", job)
     wait_for(lambda: "was suspended" in pool.events(job), pool._logs)
     time.sleep(4)
     pool.run("condor_continue", job)
     ad = pool.history(job)
     assert ad["GPUsDetailUsage"]["Suspended"] == pytest.approx(ad["CumulativeSuspensionTime"], abs=2)
-    awake = 10.5 - ad["GPUsDetailUsage"]["Suspended"]
-    assert (ad["GPUsAverageUsage"], ad["GPUsReasonUsage"]) == (pytest.approx(1.5 / awake, abs=0.06), None)
+    # A suspension that comes late may outlast the load, and so lengthen the run.
+    awake, suspended = ad["GPUsDetailUsage"]["Seconds"], ad["GPUsDetailUsage"]["Suspended"]
+    assert awake + suspended == pytest.approx(ad["ActivationExecutionDuration"], abs=2)
+    assert (ad["GPUsAverageUsage"], ad["GPUsReasonUsage"]) == (pytest.approx(1.5 / awake, abs=0.05), None)
     assert ad["GPUsIdleTimeUsage"] == pytest.approx(awake - 1.5, abs=0.7)
 
 
