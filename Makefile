@@ -16,10 +16,10 @@ unexport PYTHONDONTWRITEBYTECODE
 help:
 	@echo "make packages  two debs, two rpms and the pilots' bundle, in dist/ (Debian; root the first time)"
 	@echo "make check  lint, types, import rules and the unit tests (no root, under a minute)"
-	@echo "make test   all that, then real processes and real pools (root, 6 GB of disk, about 20 minutes)"
+	@echo "make test   all that, then real processes and real pools (root, 7 GB of disk, about 30 minutes)"
 	@echo "make test-platforms  the slow tests of packages, pilots and Windows (root)"
 	@echo "make demo   jobs on a real pool with simulated GPUs, beside the stock monitor (root, 2 GB)"
-	@echo "make bench  footprint, store, report and archive benchmarks (root, about 25 minutes)"
+	@echo "make bench  footprint, store, report and archive benchmarks (root, about 40 minutes)"
 	@echo "make lint   ruff, mypy and the import rules alone"
 	@echo "make clean  remove the virtual environments and the tests' cache"
 

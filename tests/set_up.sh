@@ -30,7 +30,7 @@ if [ "$purpose" = packages ]; then
     packages="ca-certificates python3-venv $(cat packaging/debian-packages.txt)"
 else
     need_root "it starts real HTCondor pools, each in namespaces of its own."
-    echo "This keeps virtual environments in the checkout, and up to 6 GB of Debian images in $cache."
+    echo "This keeps virtual environments in the checkout, and up to 7 GB of images in $cache."
     echo "\`make clean\` removes both. HTCondor is installed only inside those images."
     packages="ca-certificates debian-archive-keyring debootstrap gcc git iproute2 libc6-dev python3-venv util-linux"
     [ "$purpose" = demo ] || packages="$packages $(cat tests/debian-packages.txt)"
