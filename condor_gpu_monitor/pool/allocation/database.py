@@ -116,8 +116,7 @@ class Database:
                 file.writelines(line + b"\n" for line in lines)
         except OSError as error:
             raise no_room(error.strerror) from None
-        quoted = path.replace("'", "''")
-        return f"read_json('{quoted}', format = 'newline_delimited', columns = {dict(columns)})"
+        return f"read_json({quoted(path)}, format = 'newline_delimited', columns = {dict(columns)})"
 
     def create_table(self, name: str, columns: str, rows: Iterable[Sequence[Any]]) -> None:
         """Creates or replaces a small table, with `columns` like "id INT, name TEXT" and finite numbers."""

@@ -13,7 +13,7 @@ from msgspec import Struct, json
 
 from condor_gpu_monitor.common.attributes.timeline_reading import BadTimeline, checked_fields
 from condor_gpu_monitor.common.names import gpu_key
-from condor_gpu_monitor.pool.allocation.database import Database, no_room
+from condor_gpu_monitor.pool.allocation.database import Database, no_room, quoted
 from condor_gpu_monitor.pool.allocation.shares import gpu_name, held_parts, surplus_parts
 from condor_gpu_monitor.pool.history.run import JobRun, part_of_device
 
@@ -98,8 +98,8 @@ def load_runs(database: Database, runs: Iterable[JobRun], name: str = "runs") ->
             database.execute(f"CREATE TABLE {name} AS {read}", path)
             return written <= 1
         files += 1
-        target = os.path.join(database.folder, f"{name}-{files}.parquet").replace("'", "''")
-        database.execute(f"COPY ({read}) TO '{target}' (ROW_GROUP_SIZE 16384)", path)
+        target = quoted(os.path.join(database.folder, f"{name}-{files}.parquet"))
+        database.execute(f"COPY ({read}) TO {target} (ROW_GROUP_SIZE 16384)", path)
         if is_last:
             database.set_variable(name, "TEXT", os.path.join(database.folder, f"{name}-*.parquet"))
             database.execute(f"CREATE VIEW {name} AS FROM read_parquet(getvariable('{name}'))")

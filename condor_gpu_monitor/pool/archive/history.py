@@ -27,6 +27,7 @@ from condor_gpu_monitor.pool.history.records import SkipReason, global_id_of
 from condor_gpu_monitor.pool.history.run import schedd_of
 
 FEW_ADS = 1000
+_NO_RUNS = f"(SELECT {', '.join(f'NULL::{kind} AS {it}' for it, kind in COLUMNS.items())} LIMIT 0)"
 _IN_PERIOD = "NOT (0 < ad_recorded AND ad_recorded <= ?) AND ad_began < ?"
 
 
@@ -56,28 +57,24 @@ class ArchiveHistory(JobHistory):
         named = [it.name for it in schedd_coverages(self.archive.manifest) if self.is_named(it.name)]
         database.set_variable("named_schedds", "TEXT[]", named)
         is_named = "list_contains(getvariable('named_schedds'), {})".format if self.pool.names else None
-        runs, ads = (
-            f"(SELECT {', '.join(f'NULL::{kind} AS {it}' for it, kind in COLUMNS.items())} LIMIT 0)",
-            "",
-        )
-        selected, values, join = "true", "NULL::TEXT[]", ""
-        if parts:
-            runs = self.archive.scan("runs", parts)
+        runs = self.archive.scan("runs", parts) if parts else _NO_RUNS
+        selected, values, join_runs, join_ads = "true", "NULL::TEXT[]", "", ""
         if parts and (names or self.constraint):
             self._choose_jobs(self.archive.scan("ads", parts), names)
             selected, values = "is_chosen", "chosen_values"
-            join, ads = (
-                "JOIN chosen_jobs ON chosen_job = global_job_id",
-                "JOIN chosen_jobs ON chosen_job = ad_job",
-            )
+            join_runs = "JOIN chosen_jobs ON chosen_job = global_job_id"
+            join_ads = "JOIN chosen_jobs ON chosen_job = ad_job"
         of_runs = f"{selected} AND {is_named('schedd') if is_named else 'true'}"
         database.execute(
             f"""CREATE VIEW runs AS SELECT r.*
-            REPLACE (coalesce({of_runs}, false) AS selected, {values} AS attributes) FROM {runs} r {join}"""
+            REPLACE (coalesce({of_runs}, false) AS selected, {values} AS attributes)
+            FROM {runs} r {join_runs}"""
         )
         if with_skipped := [part for part in parts if part.has_skipped]:
             of_ads = is_named("split_part(ad_job, '#', 1)") if is_named else "true"
-            self._count_skipped(f"{self.archive.scan('ads', with_skipped)} {ads}", f"{selected} AND {of_ads}")
+            self._count_skipped(
+                f"{self.archive.scan('ads', with_skipped)} {join_ads}", f"{selected} AND {of_ads}"
+            )
         self._add_coverage()
         self.finish()
         return sum(part.rows for part in parts) <= FEW_ADS

@@ -20,7 +20,7 @@ from msgspec import DecodeError, Struct, json
 from condor_gpu_monitor.common.archive_folder import MANIFEST
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host import files, locks
-from condor_gpu_monitor.pool.allocation.database import Database, temporary_database
+from condor_gpu_monitor.pool.allocation.database import Database, quoted, temporary_database
 from condor_gpu_monitor.pool.archive.manifest import FORMAT, Manifest, Part
 from condor_gpu_monitor.pool.history.coverage import Period
 
@@ -140,8 +140,7 @@ class Archive:
         self.manifest.next_number += 1
         counts, temporary = [], os.path.join(self.database.folder, "part.parquet")
         for table, query in queries.items():
-            target = temporary.replace("'", "''")
-            counts.append(self.database.rows(f"COPY ({query}) TO '{target}' ({_PARQUET})")[0][0])
+            counts.append(self.database.rows(f"COPY ({query}) TO {quoted(temporary)} ({_PARQUET})")[0][0])
             name = named.file(table)
             self._descriptors[name] = os.open(temporary, os.O_RDONLY)
             os.unlink(temporary)

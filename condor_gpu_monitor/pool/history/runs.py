@@ -9,13 +9,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import groupby
 
-from condor_gpu_monitor.common.attributes.reading import named_gpu, read
+from condor_gpu_monitor.common.attributes.reading import named_gpu
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.common.sqlite import explained
-from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.history.figures import LEFT_OVER, NO_RECORD, less_suspension
-from condor_gpu_monitor.pool.history.job_ad import EPOCH, FINISHED, JobAd
-from condor_gpu_monitor.pool.history.records import Record, SkipReason, read_record
+from condor_gpu_monitor.pool.history.job_ad import EPOCH, FINISHED
+from condor_gpu_monitor.pool.history.records import Record, SkipReason
 from condor_gpu_monitor.pool.history.run import JobRun, Outcome
 
 SCRATCH = "the temporary file for sorting (set TMPDIR to a folder with room)"
@@ -40,26 +39,6 @@ class _HashSet:
             return False
         bucket += entry
         return True
-
-
-def runs_from_ads(
-    ads: Iterable[Ad], skipped: Counter[SkipReason] | None = None, extra: tuple[str, ...] = ()
-) -> Iterator[JobRun]:
-    """Each run once, from all the known ads of one job or of many, in any order and with any repeats.
-
-    `skipped` gains the ads that can't be counted. Each run's `extra` has the attributes named in `extra`.
-    """
-    counts = Counter() if skipped is None else skipped
-
-    def records() -> Iterator[Record]:
-        for ad in ads:
-            record = read_record(read(ad, JobAd), ad, True, extra)
-            if isinstance(record, SkipReason):
-                counts[record] += 1
-            elif record:
-                yield record
-
-    return each_run_once(records(), counts)
 
 
 def each_run_once(records: Iterable[Record], skipped: Counter[SkipReason]) -> Iterator[JobRun]:

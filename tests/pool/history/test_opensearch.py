@@ -15,7 +15,7 @@ from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.history.job_ad import SOURCE_ATTRIBUTES
 from condor_gpu_monitor.pool.history.opensearch import Index
 from condor_gpu_monitor.pool.history.reader import JobHistory
-from condor_gpu_monitor.pool.history.runs import runs_from_ads
+from tests.pool.history.deriving import runs_from_ads
 from tests.pool.reports.ads import DAY, MARCH, job
 from tests.support import opensearch as support
 from tests.support.nvidia import T4

@@ -5,7 +5,7 @@ import random
 from collections import Counter
 
 from condor_gpu_monitor.pool.history.job_ad import SOURCE_ATTRIBUTES, source_values
-from condor_gpu_monitor.pool.history.runs import runs_from_ads
+from tests.pool.history.deriving import runs_from_ads
 from tests.pool.history.test_odd_ads import HOURS, SET_ASIDE
 from tests.pool.history.test_runs import ENDINGS
 from tests.pool.reports.ads import HOUR, job, restarted

@@ -11,7 +11,7 @@ from pytest import approx
 
 from condor_gpu_monitor.pool.ads.classads import AdParser
 from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES
-from condor_gpu_monitor.pool.history.runs import runs_from_ads
+from tests.pool.history.deriving import runs_from_ads
 from tests.pool.reports.ads import A100, HOUR, MARCH, T4, gpu, job, long, restarted, stock
 
 CASES = {

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 
+from condor_gpu_monitor.common.host import proc
 from condor_gpu_monitor.node.devices import sysfs
 
 # By the name that the kernel gives it, cut to 15 characters: the argument with which it needs the counters.
@@ -45,4 +45,4 @@ class Profilers:
         before, self._last_pid = self._last_pid, _last_pid()
         if before is not None and 0 <= self._last_pid - before <= _MOST_NEW_PIDS:
             return range(before + 1, self._last_pid + 1)
-        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+        return proc.pids()
