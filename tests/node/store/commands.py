@@ -35,12 +35,22 @@ def sql(folder, query, name="history.db"):
         return connection.execute(query).fetchall()
 
 
+_TIMES = """
+import sqlite3, sys
+for (time,) in sqlite3.connect(sys.argv[1], uri=True).execute("SELECT DISTINCT time FROM samples ORDER BY 1"):
+    print(time)
+"""
+
+
 def stored_times(folder):
-    """The times of the stored samples, in seconds, and none while the store can't be read."""
-    try:
-        return [time / 1000 for (time,) in sql(folder, "SELECT DISTINCT time FROM samples ORDER BY time")]
-    except sqlite3.Error:
-        return []
+    """The times of the stored samples, in seconds, and none while the store can't be read.
+
+    Another process reads them, as at a site. Within one, SQLite would share this reader's index of the log
+    with the writer, even after the writer has replaced that file.
+    """
+    store = f"file:{os.path.join(folder, 'history.db')}?mode=ro"
+    reader = subprocess.run([sys.executable, "-IS", "-c", _TIMES, store], capture_output=True)
+    return [] if reader.returncode else [int(time) / 1000 for time in reader.stdout.split()]
 
 
 def store_bytes(folder):

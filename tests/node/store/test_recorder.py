@@ -197,10 +197,11 @@ WRITE_FOR_EVER = """
 import itertools, os, sys
 from tests.node.store.snapshots import *
 from tests.node.store.commands import stored_times
+latest = int(max(stored_times(sys.argv[1]), default=T0))
 if sys.argv[2:]:
     os.setgid(2001), os.setuid(2001), os.umask(0o077)
 def snapshots():
-    for count, time in enumerate(itertools.count(int(max(stored_times(sys.argv[1]), default=T0)) + 30, 30)):
+    for count, time in enumerate(itertools.count(latest + 30, 30)):
         if count == 4:
             print("writing", flush=True)
         yield snapshot(time, [device(n, {"utilization": 0.5}) for n in range(4)], interval=30)
