@@ -8,6 +8,7 @@ The times are for two otherwise idle cores. On a busy machine, give --cpu.
 
 import argparse
 import json
+import math
 import os
 import random
 import re
@@ -25,14 +26,15 @@ import psutil
 from pytest import approx
 
 from condor_gpu_monitor.common.attributes.job import NOT_MEASURED
-from condor_gpu_monitor.common.attributes.timeline import encode
-from condor_gpu_monitor.common.model import RunSteps
+from condor_gpu_monitor.common.attributes.timeline import DIGITS, FULL, checksum
+from condor_gpu_monitor.common.model import MOST_STEPS
 from tests.pool.reports import ads
 from tests.support import images
 
 TARGET_ADS, MOST_MIB, MOST_OF_BASELINE = 1_000_000, 500, 1 / 2
 SWEEP_JOBS, SWEEP_SECONDS = 10_000, 5
 AD_BYTES = 4600  # HTCondor's 60 MB of history hold about 13,000 ads
+TIMELINE_BYTES = 330  # on average
 # What a real ad has beside the attributes that the reports read.
 OTHER_NAMES = """
     ActivationDuration ActivationSetupDuration AutoClusterId BlockReads BlockWrites BytesRecvd BytesSent
@@ -69,16 +71,14 @@ def template(gpus):
         "GPUsMemoryUsage": "{memory}",
         "GPUsEnergyUsage": "{energy}",
         "GPUsCoverageUsage": 1.0,
-        "GPUsTimelineUsage": encode(
-            RunSteps(ads.MARCH, 4320, 60, gpus, *[[0.5] * 72, [60] * 72, [9] * 72]), 0
-        ),
+        "GPUsTimelineUsage": "{timeline}",
         **dict.fromkeys(["QDate", "JobStartDate", "JobCurrentStartDate"], "{start}"),
         **dict.fromkeys(["CompletionDate", "EnteredCurrentStatus"], "{end}"),
         **dict.fromkeys(["RemoteWallClockTime", "LastRemoteWallClockTime"], "{seconds}"),
         **{name + suffix: 1234 for name in OTHER_NAMES for suffix in ("", "_RAW", "Peak")},
     }
     ad = {**ads.job("{cluster}", "user{owner}", gpus=[0.0] * gpus), **fields, "Environment": ""}
-    ad["Environment"] = "x" * max(AD_BYTES - len(ads.native([ad])), 0)
+    ad["Environment"] = "x" * max(AD_BYTES - TIMELINE_BYTES - len(ads.native([ad])), 0)
     text = ads.native([ad]).replace("{ ", "{{ ").replace(" }", " }}")
     for name in (
         "cluster",
@@ -94,6 +94,16 @@ def template(gpus):
     ):
         text = text.replace(f'"{{{name}}}"', f"{{{name}}}")
     return text
+
+
+def steady_timeline(start, seconds, gpus, average, memory):
+    """As `encode` writes it, which would take most of the benchmark's time."""
+    width, use = 60 if seconds < 60 * MOST_STEPS else 120, round(average * FULL)
+    steps = math.ceil(seconds / width)
+    averages = (DIGITS[use >> 6] + DIGITS[use & 63]) * steps
+    peaks = (DIGITS[memory >> 12] + DIGITS[memory >> 6 & 63] + DIGITS[memory & 63]) * steps
+    body = f"1,{start:.2f},{seconds:.2f},{width},{gpus},{memory},{averages},{peaks},"
+    return f"{body},{checksum(body)}"
 
 
 def write_history(path, count, first=1, every=10):
@@ -112,6 +122,7 @@ def write_history(path, count, first=1, every=10):
             times.update(began=end - seconds + 0.25, updated=end + 0.25)
             figures = {"average": average, "summed": average * gpus, "energy": seconds * gpus * 200.5}
             figures["memory"] = rng.randrange(500, 80000)
+            figures["timeline"] = steady_timeline(times["began"], seconds, gpus, average, figures["memory"])
             names = {"cluster": cluster, "owner": owner, "group": owner % 20, "node": cluster % 1000}
             file.write(templates[gpus].format(**times, **figures, **names))
             allocated += gpus * seconds / 3600

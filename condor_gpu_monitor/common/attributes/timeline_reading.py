@@ -20,7 +20,7 @@ from condor_gpu_monitor.common.model import MOST_STEPS
 
 ATTRIBUTE = TIMELINE.key
 _ADSTASH_CUTS_AT = 256
-_TIME, _STEPS = r"(\d{1,10}\.\d\d)", rf"([\w.-]{{0,{3 * MOST_STEPS}}})"
+_TIME, _STEPS = r"(\d{1,10}\.\d\d)", rf"([^,]{{0,{3 * MOST_STEPS}}})"
 _HEAD = rf"{VERSION},{_TIME},{_TIME},([1-9]\d{{0,8}}),([1-9]\d{{0,3}}),(\d{{1,9}})"
 _FORM = re.compile(rf"{_HEAD},{_STEPS},{_STEPS},{_STEPS},(\w{{8}})", re.ASCII)
 _PARTS = {MISSING * 2: None, **{DIGITS[value >> 6] + DIGITS[value & 63]: value for value in range(FULL + 1)}}
@@ -79,7 +79,7 @@ def timeline_of(ad: dict[str, Any]) -> Timeline | None:
 
 def checked_fields(text: object) -> re.Match[str]:
     """The attribute's fields after its version, if its checksum is right. Raises BadTimeline."""
-    found = _FORM.fullmatch(text) if isinstance(text, str) else None
+    found = _FORM.fullmatch(text) if isinstance(text, str) and text.isascii() else None
     if not found or checksum(found.string[:-9]) != found[9]:
         is_cut = isinstance(text, str) and len(text) == _ADSTASH_CUTS_AT
         raise BadTimeline("was cut short, as condor_adstash does by default" if is_cut else "is damaged")

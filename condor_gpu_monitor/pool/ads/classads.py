@@ -10,9 +10,9 @@ import json
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from itertools import groupby
+from itertools import chain, compress, groupby
 from typing import Any, NamedTuple
 
 import classad2
@@ -32,9 +32,10 @@ _KEYWORDS = "true", "false", "undefined", "error", "is", "isnt", "currenttime"
 _DETAIL = declared.DETAIL.key
 
 _decode = msgspec.json.Decoder().decode
-_JSON_ERRORS = msgspec.MsgspecError, ValueError, RecursionError
+JSON_ERRORS = msgspec.MsgspecError, ValueError, RecursionError
 _ANY_LINE = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*(.+)", re.ASCII | re.MULTILINE)
-_USUAL_NAME = re.compile(r"\n(\w+) = ", re.ASCII)
+_USUAL_LINE = re.compile(r"\n(\w+) = (.*)", re.ASCII)
+_REST_OF_LINE = ".*+" if sys.version_info >= (3, 11) else ".*"  # It is faster without backtracking.
 _JSON_EXPRESSION = re.compile(r"/Expr\((.*)\)/", re.DOTALL)
 # Older bindings raise built-in exceptions, and have no ClassAdException. Listing a name that is not
 # UTF-8 raises SystemError.
@@ -144,14 +145,34 @@ class TwoAdsInOne(Exception):
     """An ad was cut short, and the next one follows with nothing between them."""
 
 
+class _Template:
+    """A JSON object with these names, whose values are yet to be filled in."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        # JSON allows no newline in a string, so an unclosed one can't swallow the next value.
+        self._pieces = [*chain.from_iterable((f'\n,"{name}":', "") for name in names), "}"]
+        self._pieces[0] = "{" + self._pieces[0].removeprefix("\n,")
+        self._nested = 2 * names.index(_DETAIL) + 1 if _DETAIL in names else 0
+
+    def filled(self, sources: Iterable[str]) -> str:
+        """JSON with these values in ClassAd syntax. It is invalid unless all are literals."""
+        pieces = self._pieces
+        pieces[1::2] = sources
+        if self._nested:
+            pieces[self._nested] = _nested_as_json(pieces[self._nested])
+        document = "".join(pieces)
+        return "" if "\\" in document else document  # HTCondor and JSON read a backslash differently.
+
+
 class _Layout(NamedTuple):
     """The order of an ad's lines, which the jobs of a cluster mostly share.
 
-    One match of a whole ad takes about half as long as a search for its wanted lines.
+    One match of a whole ad takes a quarter as long as a search for its wanted lines.
     """
 
-    pattern: re.Pattern[str]  # has a group for each wanted value
-    spelled: str  # the names of those, with spaces between them
+    pattern: re.Pattern[str]  # has a group for each wanted value that is defined
+    groups: tuple[int, ...]  # in the template's order
+    template: _Template
 
 
 class AdParser:
@@ -159,64 +180,69 @@ class AdParser:
 
     def __init__(self, wanted: Iterable[str]) -> None:
         self.unreadable = 0  # wanted values that were no ClassAd expression
-        self.wanted = sorted({name.lower() for name in wanted})
+        self.wanted = list(dict.fromkeys(map(str.lower, wanted)))
         # Indented lines are rare, so all of them are taken.
-        names = rf"{_pattern_for(self.wanted)}| [ \t]*\w+|\t[ \t]*\w+"
-        self._wanted_lines = re.compile(rf"\n({names})(?: = |[ \t]*=[ \t]*)(.*)", re.ASCII).findall
+        names = rf"{_pattern_for(sorted(self.wanted))}| [ \t]*\w+|\t[ \t]*\w+"
+        line = rf"\n({names})(?: = |[ \t]*=[ \t]*)(?:(?:undefined|null)(?!.)|(.+))"
+        self._wanted_lines = re.compile(line, re.ASCII).findall
         self._name_starts = {name[:end] for name in self.wanted for end in range(1, len(name) + 1)}
-        self._layouts: dict[int, list[_Layout]] = {}  # by their number of lines, the last used first
+        self._layouts: dict[int, list[_Layout]] = {}  # by their number of lines, the newest first
+        self._last_used: _Layout | None = None
         self._misses: Counter[int] = Counter()
 
-    def from_text(self, record: str) -> Ad:
+    def from_text(self, record: str, document: str | None = None) -> Ad:
         """Parses one ad in `-long` form, in which a newline comes before each line.
 
-        Most ads have each wanted attribute once, as a literal, and all those are read as one JSON array.
+        `document` is its `as_json`, if the caller has that.
         """
-        spelled, sources = self._wanted_sources(record)
-        if not sources:
-            return {}
-        names, nested = _lower_names(spelled)
-        if nested is not None:
-            sources = (*sources[:nested], _nested_as_json(sources[nested]), *sources[nested + 1 :])
-        # JSON allows no newline in a string, so an unclosed one can't swallow the next value.
-        array = "[\t" + "\n,\t".join(sources) + "]"
         try:
-            # HTCondor and JSON read a backslash differently.
-            values = () if "\\" in array else _decode(array.replace("\tundefined", "\tnull"))
-        except _JSON_ERRORS:
-            values = ()
-        if len(values) == len(names) == len(sources):
-            return {name: value for name, value in zip(names, values) if value is not None}
-        return self._from_any_text(record)
+            ad = _decode(self.as_json(record) if document is None else document)
+        except JSON_ERRORS:
+            return self._from_any_text(record)
+        return self._from_any_text(record) if None in ad.values() else ad
 
-    def _wanted_sources(self, record: str) -> tuple[str, tuple[str, ...]]:
-        """The names in the ad's wanted lines, with spaces between them, and the text of each value."""
+    def as_json(self, record: str) -> str:
+        """An ad's wanted lines as a JSON object. It is invalid unless each occurs once, with a literal."""
+        if self._last_used and (found := self._last_used.pattern.fullmatch(record)):
+            return self._last_used.template.filled(found.group(*self._last_used.groups))
         count = record.count("\n")
         layouts = self._layouts.get(count, [])
         for layout in layouts:
-            if found := layout.pattern.fullmatch(record):
-                if layout is not layouts[0]:
-                    layouts.remove(layout)
-                    layouts.insert(0, layout)
-                return layout.spelled, found.groups()
+            if layout is not self._last_used and (found := layout.pattern.fullmatch(record)):
+                self._last_used = layout
+                return layout.template.filled(found.group(*layout.groups))
         self._misses[count] += 1
         if self._misses[count] % MISSES_PER_LAYOUT == 0 and (new := self._layout_of(record)):
             self._layouts[count] = [new, *layouts][:LAYOUTS_TRIED]
-        spelled, sources = tuple(zip(*self._wanted_lines(record))) or ((), ())
-        return " ".join(spelled), sources
+        names, sources = tuple(zip(*self._wanted_lines(record))) or ((), ())
+        template = _template(" ".join(names), " ".join(compress(names, sources)))
+        return template.filled(filter(None, sources)) if template else ""
 
     def _layout_of(self, record: str) -> _Layout | None:
-        """The ad's layout, or None if it is very long or a line isn't spaced as HTCondor writes it."""
-        names, patterns = _USUAL_NAME.findall(record), []
-        if not len(names) == record.count("\n") <= MOST_LAYOUT_LINES:
+        """The ad's layout, or None if it is very long or a line isn't as HTCondor writes it."""
+        lines = _USUAL_LINE.findall(record)
+        if not len(lines) == record.count("\n") <= MOST_LAYOUT_LINES:
             return None
-        spelled = [name for name in names if name.lower() in self.wanted]
-        for name in names:
-            # The fewest letters that show a line to be unwanted are the quickest to compile and to match.
-            starts = (name[:end] for end in range(1, len(name) + 1))
-            start = next((it for it in starts if it.lower() not in self._name_starts), f"{name} = ")
-            patterns.append(f"\n{start}(.*)" if name in spelled else f"\n{start}.*")
-        return _Layout(re.compile("".join(patterns)), " ".join(spelled))
+        wanted, defined, patterns = [], [], []
+        for name, source in lines:
+            if name.lower() not in self.wanted:
+                # The fewest letters that show a line to be unwanted are the quickest to compile and to match.
+                starts = (name[:end] for end in range(1, len(name) + 1))
+                start = next((it for it in starts if it.lower() not in self._name_starts), f"{name} = ")
+                patterns.append(f"\n{start}{_REST_OF_LINE}")
+                continue
+            wanted.append(name.lower())
+            if source == "undefined":
+                patterns.append(f"\n{name} = undefined")
+            else:
+                defined.append(name.lower())
+                patterns.append(f"\n{name} = ([^un\n]{_REST_OF_LINE})")
+        if len(defined) < 2 or len(set(wanted)) < len(wanted):
+            return None
+        # msgspec finds the fields of a struct soonest in their own order.
+        names = sorted(defined, key=self.wanted.index)
+        groups = tuple(defined.index(name) + 1 for name in names)
+        return _Layout(re.compile("".join(patterns)), groups, _Template(names))
 
     def _from_any_text(self, record: str) -> Ad:
         """Parses an ad that has expressions or repeats. Of a repeated attribute, the last value holds."""
@@ -265,10 +291,10 @@ class AdParser:
 
 
 @lru_cache(maxsize=4096)
-def _lower_names(spelled: str) -> tuple[list[str], int | None]:
-    """The distinct names in `spelled`, in lower case, and the place of GPUsDetailUsage among them."""
-    names = list(dict.fromkeys(map(sys.intern, spelled.lower().split())))
-    return names, names.index(_DETAIL) if _DETAIL in names else None
+def _template(present: str, defined: str) -> _Template | None:
+    """The template for the `defined` names, or None if one of those `present` repeats. Spaces part them."""
+    every = present.lower().split()
+    return _Template(defined.lower().split()) if len(set(every)) == len(every) else None
 
 
 def _pattern_for(names: list[str], exact_letters: int = 2) -> str:
@@ -298,6 +324,8 @@ def _nested_as_json(source: str) -> str:
 
     JSON allows no tab in a string, so a mark that was within one spoils the whole.
     """
+    if "'" in source:  # A name in quotes may hold any JSON, such as another owner.
+        return ""
     source = source.replace(" = ", '":\t').replace("; ", '\t,"').replace("[ ", '\t{"')
     source = source.replace("{ ", "[\t").replace(" }", "\t]").replace(" ]", "\t}")
     return source.replace("\tundefined", "\tnull")
@@ -312,7 +340,7 @@ def _literal(source: str) -> Any:
             return _decode(_new_syntax(source))
         if "\\" not in source:
             return _decode(_nested_as_json(source) if source[0] == "[" else source)
-    except _JSON_ERRORS:
+    except JSON_ERRORS:
         pass
     raise LookupError(source)
 

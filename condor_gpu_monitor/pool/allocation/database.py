@@ -112,7 +112,7 @@ class Database:
         """Writes lines of JSON to the temporary file `name`, and returns the table function that reads it."""
         path = os.path.join(self.folder, f"{name}.json")
         try:
-            with open(path, "wb") as file:
+            with open(path, "wb", buffering=1 << 18) as file:
                 file.writelines(line + b"\n" for line in lines)
         except OSError as error:
             raise no_room(error.strerror) from None

@@ -5,21 +5,25 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache
+from itertools import chain, count, cycle, islice
 from typing import Any
 
 from msgspec import Struct, json
 
 from condor_gpu_monitor.common.attributes.timeline_reading import BadTimeline, checked_fields
 from condor_gpu_monitor.common.names import gpu_key
-from condor_gpu_monitor.pool.allocation.database import Database, no_room, quoted
+from condor_gpu_monitor.pool.allocation.database import Database, quoted
 from condor_gpu_monitor.pool.allocation.shares import gpu_name, held_parts, surplus_parts
 from condor_gpu_monitor.pool.history.run import JobRun, part_of_device
 
-# Rows are written as JSON in batches. A large history's are compressed to Parquet, one file at a time.
-BATCH_ROWS = 1000
-BATCHES_PER_FILE = 100
+FEW_JOBS = 1000
+# Rows are written as JSON. Those of many jobs are compressed to Parquet, a file at a time.
+JOBS_PER_FILE = 25_000
+_PARQUET = "ROW_GROUP_SIZE 16384, WRITE_BLOOM_FILTER false"
+
+_encode_lines = json.Encoder().encode_lines
 
 
 class RunRow(Struct, gc=False):
@@ -83,49 +87,76 @@ class RunRow(Struct, gc=False):
 
 _SQL_TYPES = {"int": "BIGINT", "float": "DOUBLE", "str": "TEXT", "bool": "BOOLEAN", "list[str]": "TEXT[]"}
 COLUMNS = {name: _SQL_TYPES[kind.split()[0]] for name, kind in RunRow.__annotations__.items()}
+NO_RUNS = f"(SELECT {', '.join(f'NULL::{kind} AS {it}' for it, kind in COLUMNS.items())} LIMIT 0)"
 
 
-def load_runs(database: Database, runs: Iterable[JobRun], name: str = "runs") -> bool:
-    """Creates a relation with the columns of `RunRow`. Returns whether it has at most `BATCH_ROWS` rows."""
-    rows, encoder = run_rows(runs), json.Encoder()
-    batches = iter(lambda: encoder.encode_lines(list(islice(rows, BATCH_ROWS))), b"")
-    path, files = os.path.join(database.folder, "runs.json"), 0
-    read = f"FROM read_json(?, format = 'newline_delimited', columns = {COLUMNS})"
-    while True:
-        written = _write(path, islice(batches, BATCHES_PER_FILE))
-        is_last = written < BATCHES_PER_FILE
-        if is_last and not files:
-            database.execute(f"CREATE TABLE {name} AS {read}", path)
-            return written <= 1
-        files += 1
-        target = quoted(os.path.join(database.folder, f"{name}-{files}.parquet"))
-        database.execute(f"COPY ({read}) TO {target} (ROW_GROUP_SIZE 16384)", path)
-        if is_last:
-            database.set_variable(name, "TEXT", os.path.join(database.folder, f"{name}-*.parquet"))
-            database.execute(f"CREATE VIEW {name} AS FROM read_parquet(getvariable('{name}'))")
-            return False
+def load_runs(database: Database, jobs: Iterator[bytes]) -> bool:
+    """Creates the relation `runs` from each job's `json_rows`. Returns whether there are few jobs."""
+    jobs = filter(None, jobs)
+    first = list(islice(jobs, FEW_JOBS))
+    scans = _json_files(database, chain(first, jobs))
+    if len(first) < FEW_JOBS:
+        database.execute(f"CREATE TABLE runs AS FROM {next(scans, NO_RUNS)}")
+        return True
+    # DuckDB compresses one file while the next is written.
+    with ThreadPoolExecutor(1) as beside:
+        copying = None
+        for number, scan in enumerate(scans):
+            if copying:
+                copying.result()
+            target = quoted(os.path.join(database.folder, f"runs-{number}.parquet"))
+            copying = beside.submit(database.execute, f"COPY (FROM {scan}) TO {target} ({_PARQUET})")
+    assert copying
+    copying.result()
+    database.set_variable("runs", "TEXT", os.path.join(database.folder, "runs-*.parquet"))
+    database.execute("CREATE VIEW runs AS FROM read_parquet(getvariable('runs'))")
+    return False
 
 
-def _write(path: str, batches: Iterable[bytes]) -> int:
-    """Replaces the file's content, and returns the number of batches."""
-    try:
-        with open(path, "wb") as file:
-            return sum(1 for _ in map(file.write, batches))
-    except OSError as error:
-        raise no_room(error.strerror) from None
+def _json_files(database: Database, jobs: Iterator[bytes]) -> Iterator[str]:
+    """Writes the jobs' rows to two files by turns, and yields the table function for each when it is full."""
+    for name, job in zip(cycle(("runs-a", "runs-b")), jobs):
+        yield database.json_scan(name, chain([job], islice(jobs, JOBS_PER_FILE - 1)), COLUMNS)
+
+
+def json_rows(runs: Iterable[JobRun]) -> bytes:
+    """The runs' rows as lines of JSON, under numbers that no other call gives, in this process or another."""
+    rows = []
+    for run in runs:
+        rows += _device_rows(run, next(_run_numbers()))
+    return _encode_lines(rows)
+
+
+@cache
+def _run_numbers() -> Iterator[int]:
+    return count(os.getpid() << 32)
+
+
+os.register_at_fork(after_in_child=_run_numbers.cache_clear)
 
 
 def run_rows(runs: Iterable[JobRun]) -> Iterator[RunRow]:
-    for number, run in enumerate(runs):
-        parts = list(held_parts(run))
-        gpus = shares = used = busiest = 0.0
-        for gpu, count, summed in parts:
-            gpus += count
-            shares += gpu.share * count
-            used += summed or 0
-            busiest = max(busiest, (summed or 0) / count)
-        surplus = surplus_parts(run, parts) if gpus > run.requested else None
-        of_run = (
+    """The runs' rows, numbered from 0."""
+    return chain.from_iterable(map(_device_rows, runs, count()))
+
+
+def _device_rows(run: JobRun, number: int) -> list[RunRow]:
+    parts, rows = held_parts(run), []
+    gpus = shares = used = busiest = 0.0
+    for gpu, own_gpus, summed in parts:
+        gpus += own_gpus
+        shares += gpu.share * own_gpus
+        if summed:
+            used += summed
+            busiest = max(busiest, summed / own_gpus)
+    surplus = surplus_parts(run, parts) if gpus > run.requested else None
+    attributes = list(map(attribute_json, run.extra)) if run.extra else None
+    timeline = _timeline(run) if run.timeline else None
+    for position, (gpu, own_gpus, summed) in enumerate(parts):
+        device, name = device_names(run.place_of(gpu))
+        row = RunRow(
+            number,
+            position,
             run.global_job_id,
             run.job_id,
             run.schedd or None,
@@ -134,7 +165,7 @@ def run_rows(runs: Iterable[JobRun]) -> Iterator[RunRow]:
             run.group,
             run.project,
             run.selected,
-            list(map(attribute_json, run.extra)) if run.extra else None,
+            attributes,
             run.submitted,
             run.number,
             run.stands_for,
@@ -161,30 +192,25 @@ def run_rows(runs: Iterable[JobRun]) -> Iterator[RunRow]:
             None if run.sm_average is None else run.sm_average / gpus,
             run.idle_at_end,
             run.figures_start,
-            _timeline(run) if run.timeline else None,
+            timeline,
+            device,
+            name,
+            gpu.id,
+            gpu.uuid,
+            gpu.model,
+            gpu.profile,
+            gpu.share,
+            part_of_device(gpu),
+            own_gpus,
+            surplus[position] if surplus else 0.0,
+            None if summed is None else summed / own_gpus,
+            gpu.sm_average,
+            gpu.memory,
+            gpu.memory_total,
+            (run.energy or 0.0) * gpu.share * own_gpus / shares,
         )
-        for position, (gpu, count, summed) in enumerate(parts):
-            device, name = device_names(run.place_of(gpu))
-            yield RunRow(
-                number,
-                position,
-                *of_run,
-                device,
-                name,
-                gpu.id,
-                gpu.uuid,
-                gpu.model,
-                gpu.profile,
-                gpu.share,
-                part_of_device(gpu),
-                count,
-                surplus[position] if surplus else 0.0,
-                None if summed is None else summed / count,
-                gpu.sm_average,
-                gpu.memory,
-                gpu.memory_total,
-                (run.energy or 0.0) * gpu.share * count / shares,
-            )
+        rows.append(row)
+    return rows
 
 
 @lru_cache(maxsize=1 << 15)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 from condor_gpu_monitor.common.attributes.reading import UNKNOWN_GPU, Gpu
 from condor_gpu_monitor.common.model import IDLE_BELOW
@@ -12,37 +12,29 @@ from condor_gpu_monitor.leases.lease import LeasedGpu
 from condor_gpu_monitor.pool.history.run import JobRun, part_of_device
 
 
-def device_parts(run: JobRun) -> Iterator[tuple[Gpu, float, float | None]]:
-    """Each device, the GPUs that it stands for, and its average. They add up to the run's."""
-    devices = run.devices
-    if len(devices) == 1:
-        yield devices[0], run.gpus, run.average
-    elif len(devices) != run.gpus:
+def held_parts(run: JobRun) -> list[tuple[Gpu, float, float | None]]:
+    """Each device, the GPUs that it stands for, and its average. They add up to the run's.
+
+    Several shares of one device are that device, whose `share` is their sum.
+    """
+    devices, gpus, average = run.devices, run.gpus, run.average
+    count = len(devices)
+    is_listed = count < gpus and run.figures_start and devices[0].id and run.reason != Reason.ONE_NODE
+    # The monitor lists each device once. An ad that is odd in other ways too keeps its number of GPUs.
+    if is_listed and (gpus == run.requested or average is not None):
+        gpus, average = count, average and min(average, count)
+    if count == 1:
+        return [(devices[0], gpus, average)]
+    if count != gpus:
         # The list isn't this run's whole allocation, so it says at most what kind the GPUs were.
         kinds = {(device.model, device.profile, device.share) for device in devices}
         model, profile, share = kinds.pop() if len(kinds) == 1 else (None, None, 1.0)
-        yield UNKNOWN_GPU._replace(model=model, profile=profile, share=share), run.gpus, run.average
-    else:
-        own = [device.average for device in devices if device.average is not None]
-        total = sum(own)
-        agrees = run.average is not None and len(own) == len(devices) and abs(total - run.average) < 0.01
-        for device in devices:
-            if run.average is None:
-                yield device, 1, None
-            elif agrees and total:
-                yield device, 1, min((device.average or 0) * run.average / total, 1)
-            else:
-                yield device, 1, run.average / len(devices)
-
-
-def held_parts(run: JobRun) -> Iterable[tuple[Gpu, float, float | None]]:
-    """As `device_parts`, but several shares of one device are that device, whose `share` is their sum."""
-    count = len(run.devices)
-    is_listed = count < run.gpus and run.figures_start and run.devices[0].id and run.reason != Reason.ONE_NODE
-    # The monitor lists each device once. An ad that is odd in other ways too keeps its number of GPUs.
-    if is_listed and (run.gpus == run.requested or run.average is not None):
-        run = run._replace(gpus=count, average=run.average and min(run.average, count))
-    return device_parts(run)
+        return [(UNKNOWN_GPU._replace(model=model, profile=profile, share=share), gpus, average)]
+    own = [device.average for device in devices if device.average is not None]
+    total = sum(own)
+    if average is not None and total and len(own) == count and abs(total - average) < 0.01:
+        return [(device, 1, min(part * average / total, 1)) for device, part in zip(devices, own)]
+    return [(device, 1, None if average is None else average / count) for device in devices]
 
 
 def surplus_parts(run: JobRun, parts: Sequence[tuple[Gpu, float, float | None]]) -> list[float]:

@@ -15,7 +15,7 @@ from condor_gpu_monitor.common.names import group_key, owner_key, project_key
 from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.allocation.database import Database, temporary_database
 from condor_gpu_monitor.pool.allocation.leases import Reservation, load_leases
-from condor_gpu_monitor.pool.allocation.runs import load_runs
+from condor_gpu_monitor.pool.allocation.runs import json_rows, load_runs
 from condor_gpu_monitor.pool.allocation.warnings import run_warnings
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.history.reader import JobHistory
@@ -85,7 +85,7 @@ def allocation_table(
             has_few_runs = history.create_runs(database, attributes)
         else:
             history.timelines = True
-            has_few_runs = load_runs(database, history.runs(attributes))
+            has_few_runs = load_runs(database, history.converted_jobs(json_rows, attributes))
         is_small = bool(has_few_runs) and len(leases) < FEW_LEASES
         if is_small:
             database.plan_quickly()

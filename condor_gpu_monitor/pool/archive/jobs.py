@@ -91,7 +91,7 @@ def kept_attributes(of_the_site: str | None) -> list[str]:
 def _entry(ad: Ad, attribute_list: int) -> _Entry | None:
     """None for an ad that doesn't tell of time on a GPU."""
     job = read(ad, JobAd)
-    record = read_record(job, ad)
+    record = read_record(job)
     if record is None:
         return None
     source, recorded = job.source_and_time()

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.pool.ads.classads import Ad, AdParser
+from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
 from condor_gpu_monitor.pool.ads.queries import COLLECTOR_TIMEOUT, Pool
 from condor_gpu_monitor.pool.archive import coverage, states
@@ -22,6 +22,7 @@ from condor_gpu_monitor.pool.archive.schedds import HISTORY, ScheddRead, new_ads
 from condor_gpu_monitor.pool.archive.store import Archive
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.history.files import each_file
+from condor_gpu_monitor.pool.history.formats import JobAdParser
 from condor_gpu_monitor.pool.history.job_ad import FINISHED
 from condor_gpu_monitor.pool.history.records import SkipReason
 
@@ -109,7 +110,7 @@ def add_from_files(jobs: JobWriter, paths: Sequence[str]) -> Coverage:
     manifest, whole = jobs.archive.manifest, Coverage(Period())
 
     def ads() -> Iterator[Ad]:
-        for path, own_ads, own in each_file(paths, AdParser(jobs.attributes)):
+        for path, own_ads, own in each_file(paths, JobAdParser((), jobs.attributes)):
             yield from (ad for _, ad in own_ads)
             if damaged := own.skipped.pop(SkipReason.DAMAGED, 0):
                 own.notes.append(f"{path}: {SkipReason.DAMAGED.sentence(damaged)}")

@@ -178,7 +178,10 @@ class Coverage:
     def certain(self) -> Period | None:
         """The period in which a GPU with no run on record really had none."""
         ours = self.complete() if self.gaps == self._gaps_at_ends else None
-        theirs = self.unnamed.certain() if self.unnamed else ours
+        theirs = ours
+        if self.unnamed:
+            self.unnamed.first_run = self.first_run
+            theirs = self.unnamed.certain()
         if not ours or not theirs or max(ours.since, theirs.since) > min(ours.until, theirs.until):
             return None
         return Period(max(ours.since, theirs.since), min(ours.until, theirs.until))

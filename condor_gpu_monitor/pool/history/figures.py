@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from operator import attrgetter
 
-from condor_gpu_monitor.common.attributes.reading import (
-    UNKNOWN_GPU,
-    Detail,
-    Gpu,
-    gpu_ids,
-    named_gpu,
-    text,
-    within,
-)
-from condor_gpu_monitor.common.attributes.timeline_reading import ATTRIBUTE as TIMELINE
+from condor_gpu_monitor.common.attributes.reading import UNKNOWN_GPU, Detail, Gpu, gpu_ids, named_gpu, within
 from condor_gpu_monitor.common.reasons import Reason, ReportReason
-from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.history.job_ad import MODEL_ATTRIBUTES, SIZE_ATTRIBUTES, JobAd
 from condor_gpu_monitor.pool.history.run import JobRun
-from condor_gpu_monitor.pool.history.timing import WIND_DOWN, Timing
+from condor_gpu_monitor.pool.history.timing import WIND_DOWN
 
 NO_FIGURE, IMPOSSIBLE = str(ReportReason.NO_FIGURE), str(ReportReason.IMPOSSIBLE)
 LEFT_OVER, NO_RECORD = str(ReportReason.LEFT_OVER), str(ReportReason.NO_RECORD)
@@ -26,76 +16,59 @@ LEFT_OVER, NO_RECORD = str(ReportReason.LEFT_OVER), str(ReportReason.NO_RECORD)
 _MISLEADING = str(Reason.IDLE_POWER), str(Reason.WRONG_GPU)
 MOST_WATTS = 10_000  # of one GPU
 _NO_DEVICES = (UNKNOWN_GPU,)
+_recorded_models, _recorded_sizes = attrgetter(*MODEL_ATTRIBUTES), attrgetter(*SIZE_ATTRIBUTES)
 
 
-class RunFigures(NamedTuple):
-    """The fields of `JobRun` that come from the figures, in its order."""
-
-    devices: tuple[Gpu, ...]
-    reason: str | None
-    suspended: float = 0.0
-    average: float | None = None
-    measured: float = 0.0
-    sm_average: float | None = None
-    idle_at_end: float = 0.0
-    energy: float | None = None
-    backfill: bool = False
-    figures_start: float | None = None
-    after_update: float = 0.0
-    extended: bool = False
-    timeline: str | None = None
-    timeline_checks: tuple[object, ...] = ()
-
-
-def checked_figures(job: JobAd, ad: Ad, gpus: float, timing: Timing) -> RunFigures:
-    """The figures of the ad's latest run. Those that are impossible, or an earlier run's, are left out."""
-    detail, reason, seconds = job.detail, job.reason, timing.seconds
+def set_figures(run: JobRun, job: JobAd, ongoing: bool) -> None:
+    """Gives a new run its ad's devices and figures, but not impossible figures or an earlier run's."""
+    detail, reason, gpus = job.detail, job.reason, run.gpus
     average = None if reason in _MISLEADING else within(job.average, gpus)
     if average is None and reason not in _MISLEADING:
         reason = (reason or NO_FIGURE) if job.average is None else IMPOSSIBLE
     if detail is None:
         # The stock monitor's average is over the wall time.
-        devices = _assigned(job, ad, job.memory if gpus == 1 else None)
-        return RunFigures(devices, reason, 0.0, average, 0.0 if average is None else seconds)
-    if not isinstance(detail, Detail):
-        return RunFigures(_assigned(job, ad), IMPOSSIBLE)
-    if timing.start and detail.is_left_over(timing.start, timing.number > 1):
-        return RunFigures(_assigned(job, ad), LEFT_OVER)
-
-    devices = detail.devices
-    if detail.cut or not (devices and devices[0].model):
-        devices = _completed(detail, _assigned(job, ad, job.memory if gpus == 1 else None))
-    suspended = min(detail.suspended, seconds) if detail.suspended else 0.0
-    lasted, after_update, extension = detail.seconds, 0.0, 0.0
-    if detail.final is False and detail.start and lasted is not None:
-        after_update = max(seconds - max(detail.start - timing.start, 0) - lasted - suspended, 0.0)
-        # The first release sent a steady job's figures only when they moved, and gave no reason.
-        extension = 0.0 if job.reason or timing.ongoing else after_update
-        after_update = after_update if after_update > WIND_DOWN else 0.0
-    elif lasted is None and detail.cut and (detail.final or not (job.reason or timing.ongoing)):
-        lasted = seconds - max((detail.start or 0) - timing.start, 0) - suspended
-    energy = job.energy
-    if energy and energy > MOST_WATTS * gpus * (seconds + WIND_DOWN):
-        energy = None
-    coverage = within(job.coverage, 1)
-    measured, sm_average, idle_at_end = 0.0, None, 0.0
-    if average is None or lasted is None or lasted < 0 or coverage is None:
-        if average is not None:
-            average, reason = None, (reason or NO_FIGURE) if detail.cut else IMPOSSIBLE
+        run.devices, run.reason = _assigned(job, job.memory if gpus == 1 else None), reason
+        run.average, run.measured = average, 0.0 if average is None else run.seconds
+    elif not isinstance(detail, Detail):
+        run.devices, run.reason = _assigned(job), IMPOSSIBLE
+    elif run.start and detail.is_left_over(run.start, run.number > 1):
+        run.devices, run.reason = _assigned(job), LEFT_OVER
     else:
-        measured = min(lasted + extension, seconds - suspended) * coverage
-        if detail.idle_since and detail.updated:
-            idle_at_end = min(max(detail.updated - detail.idle_since, 0) + extension, measured)
-        if job.sm_average is not None:
-            sm_average = within(job.sm_average, gpus)
-    timeline = None
-    checks: tuple[object, ...] = ()
-    if TIMELINE in ad and average is not None:
-        timeline, listed = text(ad[TIMELINE]) or "?", 0 if detail.cut else len(detail.devices)
-        checks = job.average, coverage, job.memory, detail.seconds, detail.updated, listed
-    use = average, measured, sm_average, idle_at_end
-    of_detail = energy, detail.backfill, detail.start, after_update, bool(extension and measured)
-    return RunFigures._make((devices, reason, suspended, *use, *of_detail, timeline, checks))
+        run.devices, run.reason = detail.devices, reason
+        if detail.cut or not (detail.devices and detail.devices[0].model):
+            run.devices = _completed(detail, _assigned(job, job.memory if gpus == 1 else None))
+        _set_own_figures(run, job, detail, average, ongoing)
+
+
+def _set_own_figures(run: JobRun, job: JobAd, detail: Detail, average: float | None, ongoing: bool) -> None:
+    """Sets the figures of a run that this monitor measured."""
+    seconds, lasted, extension = run.seconds, detail.seconds, 0.0
+    run.backfill, run.figures_start = detail.backfill, detail.start
+    run.suspended = suspended = min(detail.suspended, seconds) if detail.suspended else 0.0
+    if job.energy is not None and job.energy <= MOST_WATTS * run.gpus * (seconds + WIND_DOWN):
+        run.energy = job.energy
+    if detail.final is False and detail.start and lasted is not None:
+        after_update = max(seconds - max(detail.start - run.start, 0) - lasted - suspended, 0.0)
+        # The first release sent a steady job's figures only when they moved, and gave no reason.
+        extension = 0.0 if job.reason or ongoing else after_update
+        run.after_update = after_update if after_update > WIND_DOWN else 0.0
+    elif lasted is None and detail.cut and (detail.final or not (job.reason or ongoing)):
+        lasted = seconds - max((detail.start or 0) - run.start, 0) - suspended
+    if average is None:
+        return
+    coverage = within(job.coverage, 1)
+    if lasted is None or lasted < 0 or coverage is None:
+        run.reason = (run.reason or NO_FIGURE) if detail.cut else IMPOSSIBLE
+        return
+    run.average, run.measured = average, min(lasted + extension, seconds - suspended) * coverage
+    run.extended = bool(extension and run.measured)
+    if detail.idle_since and detail.updated:
+        run.idle_at_end = min(max(detail.updated - detail.idle_since, 0) + extension, run.measured)
+    if job.sm_average is not None:
+        run.sm_average = within(job.sm_average, run.gpus)
+    if job.timeline is not None:
+        run.timeline, listed = job.timeline or "?", 0 if detail.cut else len(detail.devices)
+        run.timeline_checks = job.average, coverage, job.memory, detail.seconds, detail.updated, listed
 
 
 def less_suspension(run: JobRun, suspended: float) -> JobRun:
@@ -144,9 +117,9 @@ def _completed(detail: Detail, assigned: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
     )
 
 
-def _assigned(job: JobAd, ad: Ad, peak: float | None = None) -> tuple[Gpu, ...]:
+def _assigned(job: JobAd, peak: float | None = None) -> tuple[Gpu, ...]:
     """The run's devices, as the slot's ad gave them at the match. `peak` is the MiB that it used."""
-    recorded = next(filter(text, map(ad.get, MODEL_ATTRIBUTES)), None) or ""
+    recorded = next(filter(None, _recorded_models(job)), "")
     ids: list[str] | list[None] = gpu_ids(job.assigned)[:1024] or [None]
     if not recorded and ids == [None]:
         return _NO_DEVICES
@@ -154,7 +127,7 @@ def _assigned(job: JobAd, ad: Ad, peak: float | None = None) -> tuple[Gpu, ...]:
     names = [name.strip() for name in recorded.split(",")]
     if len(names) != len(ids):
         names = [names[0] if len(set(names)) == 1 else ""] * len(ids)
-    size = within(next(filter(None, map(ad.get, SIZE_ATTRIBUTES)), None), 1e9)
+    size = within(next(filter(None, _recorded_sizes(job)), None), 1e9)
     kinds = (named_gpu(name or None) for name in names)
     return tuple(
         kind._replace(id=name, memory=peak, memory_total=size or kind.memory_total)

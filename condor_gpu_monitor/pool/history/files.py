@@ -18,24 +18,22 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from msgspec import msgpack
-
-from condor_gpu_monitor.common.attributes.reading import read
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.inputs.encoding import decoded
-from condor_gpu_monitor.pool.ads.classads import Ad, AdParser
+from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period, RecordedInterval
-from condor_gpu_monitor.pool.history.formats import FileParser
+from condor_gpu_monitor.pool.history.formats import FileParser, JobAdParser
 from condor_gpu_monitor.pool.history.job_ad import JobAd
-from condor_gpu_monitor.pool.history.records import Record, SkipReason
+from condor_gpu_monitor.pool.history.records import SkipReason
 from condor_gpu_monitor.pool.history.run import schedd_of
+from condor_gpu_monitor.pool.history.runs import Keyed
 
 BLOCK_BYTES = 64 * 1024
 CHUNK_BYTES = 32 * 1024 * 1024
 MAX_PROCESSES = 4
 BATCH_ADS = 32  # Each step is faster on several ads in a row, while its code is in the processor's caches.
-BATCH_RECORDS = 500
+BATCH_RECORDS = 256
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -45,7 +43,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 _END_OF_AD = re.compile(rb"\n(?:\*\*\*.*|\r?)\n")
 
 Progress = Callable[[int], object]  # is told of the bytes that were read
-ToRecords = Callable[[Iterable[tuple[JobAd, Ad]], Coverage], Iterator[Record]]
+ToRecords = Callable[[Iterable[tuple[JobAd, Ad]], Coverage], Iterator[Keyed]]
 
 
 class _Chunk(NamedTuple):
@@ -57,7 +55,7 @@ class _Chunk(NamedTuple):
     end: int = 0
 
 
-def file_ads(paths: Sequence[str], parser: AdParser, coverage: Coverage) -> Iterator[tuple[JobAd, Ad]]:
+def file_ads(paths: Sequence[str], parser: JobAdParser, coverage: Coverage) -> Iterator[tuple[JobAd, Ad]]:
     """Each job ad of the files, as a `JobAd` and as it is. `coverage` gains what they cover and lack."""
     for _, ads, own in each_file(paths, parser):
         yield from ads
@@ -65,7 +63,7 @@ def file_ads(paths: Sequence[str], parser: AdParser, coverage: Coverage) -> Iter
 
 
 def each_file(
-    paths: Sequence[str], parser: AdParser
+    paths: Sequence[str], parser: JobAdParser
 ) -> Iterator[tuple[str, Iterator[tuple[JobAd, Ad]], Coverage]]:
     """Each file's path, its job ads, and its own coverage, which is final once those have been read."""
     with _progress_bar(paths) as progress:
@@ -75,14 +73,13 @@ def each_file(
 
 
 def file_records(
-    paths: Sequence[str], parser: AdParser, coverage: Coverage, to_records: ToRecords
-) -> Iterator[Record]:
+    paths: Sequence[str], parser: JobAdParser, coverage: Coverage, to_records: ToRecords
+) -> Iterator[Keyed]:
     """The records that `to_records` makes of the files' ads, in no fixed order."""
     processes = min(len(os.sched_getaffinity(0)), MAX_PROCESSES)
     if processes == 1 or (_total_size(paths) or 0) < CHUNK_BYTES:
         yield from to_records(file_ads(paths, parser, coverage), coverage)
         return
-    unpack = msgpack.Decoder(list[Record]).decode
     covered: defaultdict[str, list[Coverage]] = defaultdict(list)
     with ExitStack() as open_files, _progress_bar(paths) as progress:
         chunks = [chunk for path in paths for chunk in _chunks(path, open_files)]
@@ -98,7 +95,7 @@ def file_records(
             else:
                 size, batch = answer
                 progress(size)
-                yield from unpack(batch) if isinstance(batch, bytes) else batch
+                yield from batch
     for index in range(len(chunks)):
         coverage.merge(covered[str(index % processes)][index // processes])
 
@@ -119,7 +116,7 @@ def _chunks(path: str, open_files: ExitStack) -> list[_Chunk]:
 
 
 def _read_chunks(
-    chunks: list[_Chunk], parser: AdParser, whole: Coverage, to_records: ToRecords
+    chunks: list[_Chunk], parser: JobAdParser, whole: Coverage, to_records: ToRecords
 ) -> Iterator[Any]:
     """A worker's output for each chunk: pairs of bytes read and a batch of records, then its coverage."""
     for chunk in chunks:
@@ -127,17 +124,13 @@ def _read_chunks(
         coverage = Coverage(whole.period)
         records = to_records(_chunk_ads(chunk, parser, coverage, sizes.append), coverage)
         while (batch := list(islice(records, BATCH_RECORDS))) or sizes:
-            try:
-                packed: Any = msgpack.encode(batch)  # three times as fast as the pipe's pickling
-            except (UnicodeError, OverflowError, RecursionError):
-                packed = batch
-            yield sum(sizes), packed
+            yield sum(sizes), batch
             sizes.clear()
         yield coverage
 
 
 def _chunk_ads(
-    chunk: _Chunk, parser: AdParser, coverage: Coverage, progress: Progress
+    chunk: _Chunk, parser: JobAdParser, coverage: Coverage, progress: Progress
 ) -> Iterator[tuple[JobAd, Ad]]:
     name = "standard input" if chunk.path == "-" else chunk.path
     if os.path.isdir(chunk.path):
@@ -146,15 +139,14 @@ def _chunk_ads(
     intervals: dict[tuple[str, int], RecordedInterval] = {}
     parsed = file.job_ads(_text_blocks(chunk, progress, file))
     while ads := list(islice(parsed, BATCH_ADS)):
-        jobs = [read(ad, JobAd) for ad in ads]
-        for job in jobs:
+        for job, _ in ads:
             source, time = job.source_and_time()
             if time and job.starter_status is None:
                 key = schedd_of(job.global_job_id or ""), source
                 if key not in intervals:
                     intervals[key] = coverage.add_interval(*key, name, time)
                 intervals[key].add(time, job.cluster, job.proc)
-        yield from zip(jobs, ads)
+        yield from ads
     coverage.gaps += file.gaps
     coverage.skipped[SkipReason.DAMAGED] += file.damaged
     if chunk.start == 0:

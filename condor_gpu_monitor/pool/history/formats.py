@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
-from condor_gpu_monitor.common.attributes.reading import number
+import msgspec
+
+from condor_gpu_monitor.common.attributes.reading import number, read
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.pool.ads.classads import Ad, AdParser, TwoAdsInOne
+from condor_gpu_monitor.pool.ads.classads import JSON_ERRORS, Ad, AdParser, TwoAdsInOne
 from condor_gpu_monitor.pool.history.documents import ad_from_document
-from condor_gpu_monitor.pool.history.job_ad import is_job_ad
+from condor_gpu_monitor.pool.history.job_ad import JobAd, is_job_ad
 
 FORMATS = "a history file, or the output of condor_history with -long, -json, -jsonl or -xml"
 MAX_RECORD = 16 * 1024 * 1024  # characters
@@ -34,24 +36,51 @@ _XML_AD_TAG = re.compile(r"</?c>")
 # HTCondor writes these as they are, and XML allows none.
 _XML_CONTROL = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
+_decode_job_ad = msgspec.json.Decoder(JobAd).decode
+
+
+class JobAdParser(AdParser):
+    """Reads the attributes of `JobAd` that are `wanted`, and the `extra` ones, which a caller reads itself."""
+
+    def __init__(self, wanted: Iterable[str], extra: Collection[str]) -> None:
+        super().__init__([*wanted, *extra])
+        self._has_extra = bool(extra)
+
+    def job_from_text(self, record: str) -> Ad | JobAd:
+        """As `from_text`. With no extra attributes, a usual job's ad comes as a `JobAd`, which is quicker."""
+        document = self.as_json(record)
+        try:
+            job = None if self._has_extra else _decode_job_ad(document)
+        except JSON_ERRORS:
+            job = None
+        if job and job.cluster is not None and job.ad_type in (None, "Job"):
+            return job
+        return self.from_text(record, document)
+
 
 class FileParser:
     """Parses the file `name`. Afterwards `gaps` say what it lacks, and `damaged` counts unusable records."""
 
-    def __init__(self, name: str, parser: AdParser) -> None:
+    def __init__(self, name: str, parser: JobAdParser) -> None:
         self.name, self._parser = name, parser
         self.gaps: list[str] = []
         self.damaged = 0
         self.is_empty = True  # of records
 
-    def job_ads(self, blocks: Iterator[str]) -> Iterator[Ad]:
-        """Raises UserError for a file that has records, none of which is a job's."""
+    def job_ads(self, blocks: Iterator[str]) -> Iterator[tuple[JobAd, Ad]]:
+        """Each `JobAd`, with an ad that has the parser's extra attributes.
+
+        Raises UserError for a file that has records, none of which is a job's.
+        """
         found, others = False, 0
         for ad in self._records(blocks):
             self.is_empty = False
-            if is_job_ad(ad):
+            if isinstance(ad, JobAd):
                 found = True
-                yield ad
+                yield ad, {}
+            elif is_job_ad(ad):
+                found = True
+                yield read(ad, JobAd), ad
             elif (others := others + 1) > MAX_LEADING_OTHERS and not found:
                 break
         if others and not found:
@@ -68,7 +97,7 @@ class FileParser:
         self.gaps.append(f"{self.name} {words}")
         self.damaged += records
 
-    def _records(self, blocks: Iterator[str]) -> Iterator[Ad]:
+    def _records(self, blocks: Iterator[str]) -> Iterator[Ad | JobAd]:
         """Each record as an ad, which is empty if it can't be parsed."""
         head = ""
         # A pipe may hand over too little at first to tell the format by.
@@ -93,7 +122,7 @@ class FileParser:
     def _last_is_truncated(self) -> None:
         self.add_gap("is truncated, and its last record is left out", 1)
 
-    def _text_records(self, blocks: Iterator[str]) -> Iterator[Ad]:
+    def _text_records(self, blocks: Iterator[str]) -> Iterator[Ad | JobAd]:
         rest, previous, has_banners, merged = "\n", "", False, 0
         for block in blocks:
             content, position = rest + block, 0
@@ -105,7 +134,7 @@ class FileParser:
                         self.is_empty = False
                         continue
                 try:
-                    ad = self._parser.from_text(record)
+                    ad = self._parser.job_from_text(record)
                 except TwoAdsInOne:
                     merged += 1
                     continue

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Optional
+from typing import TYPE_CHECKING, Annotated, Any, Optional
 
-from msgspec import Meta, field, inspect, structs
+from msgspec import Meta, defstruct, field, inspect, structs
 
 from condor_gpu_monitor.common.attributes import declared
 from condor_gpu_monitor.common.attributes.reading import (
@@ -15,6 +15,7 @@ from condor_gpu_monitor.common.attributes.reading import (
     MaybeAmount,
     Text,
     number,
+    within,
 )
 from condor_gpu_monitor.pool.ads.classads import Ad
 
@@ -25,13 +26,36 @@ IDLE, REMOVED, COMPLETED, HELD = 1, 3, 4, 5
 HOLDING_A_SLOT = (2, 6, 7)
 
 _ExitCode = Optional[Annotated[float, Meta(ge=-(2**32), le=2**32)]]  # negative on Windows
+_TextOrJunk = Optional[str]  # empty where it is damaged
 
 
 def _named(name: str, default: Any = None) -> Any:
     return field(default=default, name=name.lower())
 
 
-class JobAd(Figures, gc=False):
+# Where sites and pilots record the slot's GPUs, for runs on nodes without this monitor. The first counts.
+MODEL_ATTRIBUTES = [
+    form.format(name).lower()
+    for form in ("MachineAttr{}0", "MATCH_{}", "{}0", "{}")
+    for name in ("GPUs_DeviceName", "CUDADeviceName", "CUDA0DeviceName", "OCLDeviceName", "GPU_NAMES")
+]
+SIZE_ATTRIBUTES = ["machineattrgpus_globalmemorymb0", "machineattrcudaglobalmemorymb0"]
+# The models of the run before the latest, of the one before that, and so on.
+EARLIER_MODEL_ATTRIBUTES = [
+    (f"machineattrgpus_devicename{back}", f"machineattrcudadevicename{back}") for back in range(1, 5)
+]
+
+if TYPE_CHECKING:
+    _WithSlotAttributes = Figures
+else:
+    _SLOT_ATTRIBUTES = [
+        *((name, Text, None) for names in (MODEL_ATTRIBUTES, *EARLIER_MODEL_ATTRIBUTES) for name in names),
+        *((name, MaybeAmount, None) for name in SIZE_ATTRIBUTES),
+    ]
+    _WithSlotAttributes = defstruct("_WithSlotAttributes", _SLOT_ATTRIBUTES, bases=(Figures,))
+
+
+class JobAd(_WithSlotAttributes, gc=False):
     """The checked values of a job ad. Dates are Unix times, and 0 where the ad has none."""
 
     global_job_id: Text = _named("GlobalJobId")
@@ -53,9 +77,10 @@ class JobAd(Figures, gc=False):
     epoch_type: Text = _named("EpochAdType", "EPOCH")
     starter_status: _ExitCode = _named("StarterExitStatus")  # only in a startd's history
 
-    requested: Amount = _named("RequestGpus", 0)
+    # These two are as found, since a damaged number differs from none.
+    request: Any = _named("RequestGpus", 0)
+    provisioned: Any = _named("GpusProvisioned")
     request_expression: Text = _named("RequestGpus_EXPR")  # if it needs a slot to evaluate
-    provisioned: MaybeAmount = _named("GpusProvisioned")
     assigned: str = _named("AssignedGPUs", "")
     host: Text = _named("RemoteHost")
     last_host: Text = _named("LastRemoteHost")
@@ -95,6 +120,13 @@ class JobAd(Figures, gc=False):
     exit_code: _ExitCode = _named("ExitCode")
     success_code: _ExitCode = _named("JobSuccessExitCode", 0)
 
+    timeline: _TextOrJunk = _named(declared.TIMELINE.key)
+
+    @property
+    def requested(self) -> float:
+        """The number of GPUs that the job asks for, or 0."""
+        return within(self.request, 1e15) or 0
+
     def source_and_time(self) -> tuple[int, float]:
         """Where the ad comes from, and about when it was recorded; 0 if it doesn't say."""
         if self.epoch_written:
@@ -105,32 +137,13 @@ class JobAd(Figures, gc=False):
         return QUEUED, self.server_time or self.entered_status or self.completed
 
 
-# Where sites and pilots record the slot's GPUs, for runs on nodes without this monitor. The first counts.
-MODEL_ATTRIBUTES = [
-    form.format(name).lower()
-    for form in ("MachineAttr{}0", "MATCH_{}", "{}0", "{}")
-    for name in ("GPUs_DeviceName", "CUDADeviceName", "CUDA0DeviceName", "OCLDeviceName", "GPU_NAMES")
-]
-SIZE_ATTRIBUTES = ["machineattrgpus_globalmemorymb0", "machineattrcudaglobalmemorymb0"]
-# The models of the run before the latest, of the one before that, and so on.
-EARLIER_MODEL_ATTRIBUTES = [
-    (f"machineattrgpus_devicename{back}", f"machineattrcudadevicename{back}") for back in range(1, 5)
-]
-
-
 def _value_type(field_type: inspect.Type) -> type:
     first = field_type.types[0] if isinstance(field_type, inspect.UnionType) else field_type
     return {inspect.StrType: str, inspect.BoolType: bool, inspect.StructType: dict}.get(type(first), float)
 
 
 # All that runs are derived from, by lower-case name, with the type of each: float, str, bool or dict.
-SOURCE_ATTRIBUTES: dict[str, type] = {
-    **{it.encode_name: _value_type(it.type) for it in inspect.type_info(JobAd).fields},  # type: ignore[attr-defined]
-    **dict.fromkeys(MODEL_ATTRIBUTES, str),
-    **dict.fromkeys(SIZE_ATTRIBUTES, float),
-    **{name: str for names in EARLIER_MODEL_ATTRIBUTES for name in names},
-    declared.TIMELINE.key: str,
-}
+SOURCE_ATTRIBUTES = {it.encode_name: _value_type(it.type) for it in inspect.type_info(JobAd).fields}  # type: ignore[attr-defined]
 # Without the timeline, which is as long as all the others together and is read only on request.
 ATTRIBUTES = [name for name in SOURCE_ATTRIBUTES if name != declared.TIMELINE.key]
 DATE_ATTRIBUTES = {it.encode_name for it in structs.fields(JobAd) if it.type == Date}

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain, islice
 
 from condor_gpu_monitor.common.attributes.reading import read
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.pool.ads.classads import Ad, AdParser, Constraint
+from condor_gpu_monitor.pool.ads.classads import Ad, Constraint
 from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
 from condor_gpu_monitor.pool.ads.queries import Pool
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period, SourceStart
-from condor_gpu_monitor.pool.history.files import file_ads, file_records
-from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, JobAd
+from condor_gpu_monitor.pool.history.files import BATCH_ADS, file_ads, file_records
+from condor_gpu_monitor.pool.history.formats import JobAdParser
+from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, SOURCE_ATTRIBUTES, JobAd
 from condor_gpu_monitor.pool.history.notes import RunNotes, is_unknown_slice
-from condor_gpu_monitor.pool.history.records import Record, SkipReason, read_record
+from condor_gpu_monitor.pool.history.records import Record, read_record
 from condor_gpu_monitor.pool.history.run import JobRun, schedd_of
-from condor_gpu_monitor.pool.history.runs import each_run_once
+from condor_gpu_monitor.pool.history.runs import Converted, Keyed, each_job_once, keyed
 from condor_gpu_monitor.pool.history.schedds import HELD_A_GPU, job_ads
 from condor_gpu_monitor.pool.history.timing import VACATING
 
@@ -41,18 +43,15 @@ class JobHistory:
 
         Each run's `extra` has the values of the job attributes named here.
         """
-        coverage, (since, until) = self.coverage, self.period
+        coverage = self.coverage
         bounded = self.period != Period()
         undated, notes = 0, RunNotes(self.period)
         groups: dict[str, str] = {}
-        records = self._records(tuple(name.lower() for name in extra))
-        for run in each_run_once(records, coverage.skipped):
+        for run in chain.from_iterable(self.converted_jobs(list, extra)):
             if not run.start:
                 undated += 1
                 if bounded:
                     continue
-            elif run.end <= since or run.start >= until:
-                continue
             elif run.start < coverage.first_run:
                 coverage.first_run = run.start
             is_odd = run.reason or run.after_update or run.by_dates or run.suspended
@@ -65,6 +64,29 @@ class JobHistory:
         if undated and bounded:
             coverage.gaps.append(f"{undated} run(s) have no dates, and are left out")
         coverage.notes += notes.sentences()
+
+    def converted_jobs(
+        self, convert: Callable[[Iterable[JobRun]], Converted], extra: Sequence[str] = ()
+    ) -> Iterator[Converted]:
+        """What `convert` makes of each job's runs that touch the period or have no dates.
+
+        Several processes may call it. Each run's `extra` has the values of the job attributes named here.
+        """
+        since, until = self.period
+
+        def in_period(runs: Iterable[JobRun]) -> Converted:
+            return convert([run for run in runs if not run.start or (since < run.end and run.start < until)])
+
+        names = [name.lower() for name in extra]
+        theirs = [*names, *(self.constraint.attributes if self.constraint else ())]
+        ours = SOURCE_ATTRIBUTES if self.timelines else ATTRIBUTES
+        chosen = convert if self.period == Period() else in_period
+        to_records = partial(self._to_records, extra=names, convert=chosen)
+        if self.files:
+            records = file_records(self.files, JobAdParser(ours, theirs), self.coverage, to_records)
+        else:
+            records = to_records(self.gpu_job_ads(_union(theirs, ours), names), self.coverage)
+        yield from each_job_once(records, chosen, self.coverage.skipped)
         self.finish()
 
     @property
@@ -102,40 +124,36 @@ class JobHistory:
         if len(named) < len(intervals):
             self.coverage.unnamed = unnamed = Coverage(self.period)
             unnamed.intervals = {key: found for key, found in intervals.items() if key not in named}
-            unnamed.first_run = self.coverage.first_run
             unnamed.finish()
-
-    def _records(self, extra: tuple[str, ...]) -> Iterator[Record]:
-        attributes = _union(
-            [*extra, *(self.constraint.attributes if self.constraint else ())],
-            [*ATTRIBUTES, "GPUsTimelineUsage"] if self.timelines else ATTRIBUTES,
-        )
-        to_records = partial(self._to_records, extra=extra)
-        if self.files:
-            return file_records(self.files, AdParser(attributes), self.coverage, to_records)
-        return to_records(self.gpu_job_ads(attributes, extra), self.coverage)
 
     def gpu_job_ads(self, attributes: list[str], extra: Sequence[str]) -> Iterator[tuple[JobAd, Ad]]:
         """The period's ads with these attributes, of which the user has named the `extra` ones."""
         return self._schedd_ads(HELD_A_GPU, attributes, find_starts=True)
 
     def _to_records(
-        self, ads: Iterable[tuple[JobAd, Ad]], coverage: Coverage, extra: tuple[str, ...]
-    ) -> Iterator[Record]:
+        self,
+        ads: Iterable[tuple[JobAd, Ad]],
+        coverage: Coverage,
+        extra: Sequence[str],
+        convert: Callable[[Iterable[JobRun]], object],
+    ) -> Iterator[Keyed]:
         constraint, by_name = self.constraint, bool(self.has_all_schedds and self.pool.names)
-        for job, ad in ads:
-            if constraint:
-                coverage.attributes.update(filter(ad.__contains__, constraint.attributes))
-            # The others' runs are read too, since they may have been on a leased or shared GPU.
-            selected = (not by_name or self.is_named(schedd_of(job.global_job_id or ""))) and (
-                not constraint or constraint.selects(ad)
-            )
-            record = read_record(job, ad, selected, extra)
-            if not isinstance(record, SkipReason):
-                if record:
-                    yield record
-            elif selected and self._may_touch_period(job):
-                coverage.skipped[record] += 1
+        ads = iter(ads)
+        while batch := list(islice(ads, BATCH_ADS)):
+            records = []
+            for job, ad in batch:
+                if constraint:
+                    coverage.attributes.update(filter(ad.__contains__, constraint.attributes))
+                # The others' runs are read too, since they may have been on a leased or shared GPU.
+                selected = (not by_name or self.is_named(schedd_of(job.global_job_id or ""))) and (
+                    not constraint or constraint.selects(ad)
+                )
+                record = read_record(job, selected, tuple(map(ad.get, extra)) if extra else ())
+                if isinstance(record, Record):
+                    records.append(record)
+                elif record and selected and self._may_touch_period(job):
+                    coverage.skipped[record] += 1
+            yield from [keyed(record, convert) for record in records]
 
     def _may_touch_period(self, job: JobAd) -> bool:
         since, until = self.period
@@ -150,7 +168,7 @@ class JobHistory:
         If it selects only jobs of some clusters and of their DAGs, then `clusters` may name those, for speed.
         """
         if self.files:
-            return file_ads(self.files, AdParser(_union(extra, ATTRIBUTES)), self.coverage)
+            return file_ads(self.files, JobAdParser((), [*extra, *ATTRIBUTES]), self.coverage)
         return self._schedd_ads(of_schedds, _union(extra, ATTRIBUTES), find_starts=False)
 
     def _schedd_ads(
@@ -182,6 +200,6 @@ class JobHistory:
         coverage.gaps += [*missing, *(failures[name] for name in sorted(failures))]
 
 
-def _union(theirs: Sequence[str], ours: Sequence[str]) -> list[str]:
+def _union(theirs: Iterable[str], ours: Iterable[str]) -> list[str]:
     """The attribute names in either, each once whatever its case."""
     return list({name.lower(): name for name in (*theirs, *ours)}.values())

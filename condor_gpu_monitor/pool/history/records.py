@@ -6,11 +6,10 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from condor_gpu_monitor.common.attributes.reading import Detail, Text, gpu_ids, text, within
+from condor_gpu_monitor.common.attributes.reading import NUMBERS, Detail, gpu_ids, within
 from condor_gpu_monitor.common.reasons import Code
-from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.groups import group_of
-from condor_gpu_monitor.pool.history.figures import LEFT_OVER, checked_figures
+from condor_gpu_monitor.pool.history.figures import LEFT_OVER, set_figures
 from condor_gpu_monitor.pool.history.job_ad import (
     EARLIER_MODEL_ATTRIBUTES,
     EPOCH,
@@ -20,7 +19,7 @@ from condor_gpu_monitor.pool.history.job_ad import (
     REMOVED,
     JobAd,
 )
-from condor_gpu_monitor.pool.history.run import JobRun, Number, Outcome, schedd_of
+from condor_gpu_monitor.pool.history.run import JobRun, Outcome, schedd_of
 from condor_gpu_monitor.pool.history.timing import (
     EARLIEST_DATE,
     never_started,
@@ -68,27 +67,27 @@ _SKIP_WORDS = {
 }
 
 
-class Record(Struct, frozen=True, gc=False, array_like=True):
+class Record(Struct, frozen=True, gc=False):
     """The latest run in one ad, with what is needed to fit it to the job's other runs."""
 
     run: JobRun
     source: int  # QUEUED, EPOCH or FINISHED
-    earlier: Number  # the seconds of all the job's runs before this one
+    earlier: float  # the seconds of all the job's runs before this one
     ongoing: bool
     reconnected: bool  # a restarted schedd gave the run a second shadow, which `number` counts
-    suspension: Number  # the seconds of all its runs so far
+    suspension: float  # the seconds of all its runs so far
     excludes_suspension: bool  # its figures leave out suspended time
     nodes: int  # more than 1 only for a parallel job
     forwarded: bool  # to another schedd or batch system
-    submitted_as: Text  # the GlobalJobId of the job that another schedd forwarded
+    submitted_as: str | None  # the GlobalJobId of the job that another schedd forwarded
     refused: bool  # the node refused the claim, so the run held no GPU
     never_started: bool  # no node has accepted any of the job's claims so far
     finished: bool  # as far as this ad knows, the job left the queue by ending
     # Of all the job's runs so far.
-    committed: Number  # seconds
-    exits: Number
-    holds: Number
-    earlier_models: tuple[Text, ...]  # of the runs before this one, newest first
+    committed: float  # seconds
+    exits: float
+    holds: float
+    earlier_models: tuple[str | None, ...]  # of the runs before this one, newest first
 
     def with_run(self, **changes: Any) -> Record:
         """A copy whose run has these changes."""
@@ -104,20 +103,15 @@ def global_id_of(job: JobAd) -> str:
     return job.global_job_id or f"#{_job_id_of(job)}#{int(job.submitted) or ''}"
 
 
-def _speaks_of_gpus(job: JobAd, ad: Ad) -> bool:
+def _speaks_of_gpus(job: JobAd) -> bool:
     """Whether an ad with no usable number of GPUs has a sign that the job had some."""
-    counts = ad.get("gpusprovisioned", 0), ad.get("requestgpus", 0)
-    return counts != (0, 0) or bool(job.request_expression or within(job.average, MOST_GPUS))
+    has_count = job.provisioned not in (None, 0) or job.request != 0
+    return has_count or bool(job.request_expression or within(job.average, MOST_GPUS))
 
 
-def read_record(
-    job: JobAd, ad: Ad, selected: bool = True, extra: tuple[str, ...] = ()
-) -> Record | SkipReason | None:
-    """The record in `ad`, of which `job` has the checked values; None if the job never held a GPU.
-
-    `selected` is the run's own field, and `extra` names the attributes for its `extra`.
-    """
-    gpus = job.provisioned
+def read_record(job: JobAd, selected: bool = True, extra: tuple[Any, ...] = ()) -> Record | SkipReason | None:
+    """The record in an ad; None if the job never held a GPU. The other arguments are fields of the run."""
+    gpus = job.provisioned if type(job.provisioned) in NUMBERS else None
     if gpus == 0 or job.epoch_type != "EPOCH":
         return None
     has_times = job.start or job.wall or job.first_start
@@ -125,7 +119,7 @@ def read_record(
         return None
     if gpus is None or not FEWEST_GPUS <= gpus <= MOST_GPUS:
         gpus = job.requested if FEWEST_GPUS <= job.requested <= MOST_GPUS else len(gpu_ids(job.assigned))
-        if not (gpus or _speaks_of_gpus(job, ad)):
+        if not (gpus or _speaks_of_gpus(job)):
             return None
     source, written = job.source_and_time()
     if job.starter_status is not None:
@@ -141,18 +135,17 @@ def read_record(
     timing = timing_of(job, source, written)
     if not timing:
         return SkipReason.NO_TIME
-    start, seconds, earlier, number, first_start, ongoing, reconnected, by_dates = timing
+    start, seconds, earlier, number, first_start, ongoing, reconnected, by_dates = structs.astuple(timing)
     if not (seconds or earlier):
         return None
 
     global_job_id = global_id_of(job)
     startd = job.host or job.last_host
     startd = startd and startd.split("@", 1)[-1]
-    figures = checked_figures(job, ad, gpus, timing)
     outcome, exit_code, exit_signal = outcome_of(job, source, timing)
     # An epoch ad is written before the shadow commits the run of a program that has ended.
     finished = outcome in _EXITED if source != QUEUED and job.status != REMOVED else False
-    submitted = max(job.submitted, job.materialized)
+    submitted = job.materialized if job.materialized > job.submitted else job.submitted
     is_dated = submitted >= EARLIEST_DATE
     run = JobRun(
         global_job_id,
@@ -163,7 +156,7 @@ def read_record(
         job.group or group_of(job.accounting_group, job.group_user, job.owner),
         job.project,
         selected,
-        tuple(map(ad.get, extra)) if extra else (),
+        extra,
         submitted if is_dated else None,
         first_start or None,
         max(first_start - submitted, 0) if number == 1 and is_dated and first_start else None,
@@ -181,14 +174,16 @@ def read_record(
         seconds if finished else min(job.committed * seconds / (seconds + earlier), seconds),
         gpus,
         gpus if job.request_expression else job.requested,
-        *figures,
+        (),
+        None,
     )
+    set_figures(run, job, ongoing)
     suspension = job.suspension
     if start and start <= job.suspended_since:
         # The shadow adds a suspension to the sum only when the job resumes.
         suspension += max(start + seconds - job.suspended_since, 0)
     detail = job.detail
-    excludes = isinstance(detail, Detail) and detail.suspended is not None and figures.reason != LEFT_OVER
+    excludes = isinstance(detail, Detail) and detail.suspended is not None and run.reason != LEFT_OVER
     forwarded = job.universe == GRID
     unstarted = job.job_starts == 0 and not ongoing and job.universe != GRID and never_started(job)
     return Record(
@@ -208,7 +203,7 @@ def read_record(
         job.committed,
         job.exits,
         job.holds,
-        tuple(text(ad.get(new)) or text(ad.get(old)) for new, old in EARLIER_MODEL_ATTRIBUTES)
+        tuple(getattr(job, new) or getattr(job, old) for new, old in EARLIER_MODEL_ATTRIBUTES)
         if earlier
         else (),
     )

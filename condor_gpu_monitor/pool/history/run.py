@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Optional, Union
+from typing import Any
 
 from msgspec import Struct, structs
 
@@ -23,15 +23,7 @@ class Outcome(Code):
     RUNNING = "running"
 
 
-# msgspec evaluates these when runs pass between processes, which Python 3.9 can't do for `X | None`.
-Number = Union[int, float]
-_MaybeNumber = Optional[Number]
-_MaybeInt = Optional[int]
-_MaybeText = Optional[str]
-_MaybeOutcome = Optional[Outcome]
-
-
-class JobRun(Struct, frozen=True, gc=False, array_like=True):
+class JobRun(Struct, gc=False):
     """A job's time in one slot, file transfer included. Times are Unix times; what is unknown is None.
 
     Its GPU-seconds are: allocated, `gpus * seconds`; used, `average * measured`; idle, `gpus * measured`
@@ -41,44 +33,44 @@ class JobRun(Struct, frozen=True, gc=False, array_like=True):
     global_job_id: str
     job_id: str
     schedd: str  # empty if the ad has no GlobalJobId
-    owner: _MaybeText
-    user: _MaybeText  # the owner with a domain
-    group: _MaybeText
-    project: _MaybeText
+    owner: str | None
+    user: str | None  # the owner with a domain
+    group: str | None
+    project: str | None
     selected: bool  # by the report's constraint and schedd names
     extra: tuple[Any, ...]  # the values of the attributes that the reader was asked for, in that order
-    submitted: _MaybeNumber  # or materialized, if that was later
-    first_start: _MaybeNumber  # of the job's first run
-    wait: _MaybeNumber  # the seconds from `submitted` to its start; only the job's first run has them
+    submitted: float | None  # or materialized, if that was later
+    first_start: float | None  # of the job's first run
+    wait: float | None  # the seconds from `submitted` to its start; only the job's first run has them
     number: int  # 1 for the job's first run
-    machine: _MaybeText
-    startd: _MaybeText  # the machine, or a pilot's name on it, such as glidein_1_2@node1
-    remote_pool: _MaybeText  # the other pool to which the job flocked for this run
-    start: Number  # 0 if the ad has no dates
-    end: Number
-    seconds: Number  # less than end - start only for `no-record`, which may stand for several runs
+    machine: str | None
+    startd: str | None  # the machine, or a pilot's name on it, such as glidein_1_2@node1
+    remote_pool: str | None  # the other pool to which the job flocked for this run
+    start: float  # 0 if the ad has no dates
+    end: float
+    seconds: float  # less than end - start only for `no-record`, which may stand for several runs
     by_dates: bool  # its wall time is missing or absurd
-    outcome: _MaybeOutcome  # None only where no ad tells of the run's end
-    exit_code: _MaybeInt  # only of a program that ended by itself, as is the signal
-    exit_signal: _MaybeInt
-    committed: Number  # the seconds whose work was kept, by the job's completion or by a checkpoint
-    gpus: Number  # that it was given
-    requested: Number  # the GPUs that it asked for
+    outcome: Outcome | None  # None only where no ad tells of the run's end
+    exit_code: int | None  # only of a program that ended by itself, as is the signal
+    exit_signal: int | None
+    committed: float  # the seconds whose work was kept, by the job's completion or by a checkpoint
+    gpus: float  # that it was given
+    requested: float  # the GPUs that it asked for
     devices: tuple[Gpu, ...]  # never empty
-    reason: _MaybeText
+    reason: str | None
     # The rest are figures, which a run without a possible average of its own lacks.
-    suspended: Number = 0.0  # seconds; they are within `seconds`, and never within `measured`
-    average: _MaybeNumber = None  # summed over its GPUs
-    measured: Number = 0.0  # seconds
-    sm_average: _MaybeNumber = None
-    idle_at_end: Number = 0.0  # seconds
+    suspended: float = 0.0  # seconds; they are within `seconds`, and never within `measured`
+    average: float | None = None  # summed over its GPUs
+    measured: float = 0.0  # seconds
+    sm_average: float | None = None
+    idle_at_end: float = 0.0  # seconds
     # Where the monitor's detail is this run's own.
-    energy: _MaybeNumber = None  # joules
+    energy: float | None = None  # joules
     backfill: bool = False
-    figures_start: _MaybeNumber = None
-    after_update: Number = 0.0  # the seconds that it went on after its figures were last computed
+    figures_start: float | None = None
+    after_update: float = 0.0  # the seconds that it went on after its figures were last computed
     extended: bool = False  # its average held through those, so they are in `measured`
-    timeline: _MaybeText = None  # GPUsTimelineUsage, if the reader was asked for it
+    timeline: str | None = None  # GPUsTimelineUsage, if the reader was asked for it
     timeline_checks: tuple[Any, ...] = ()  # the figures in the ad with which the timeline must agree
     stands_for: int = 1  # runs; 0 for the other nodes of a parallel job's run
 
@@ -112,7 +104,7 @@ class JobRun(Struct, frozen=True, gc=False, array_like=True):
         return self.machine, gpu.uuid or f"{gpu.id}@{self.startd}"
 
 
-_WITHOUT_FIGURES = {it.name: it.default for it in structs.fields(JobRun) if not it.required}
+_WITHOUT_FIGURES = dict(zip(reversed(JobRun.__struct_fields__), reversed(JobRun.__struct_defaults__)))
 
 
 def part_of_device(gpu: Gpu) -> float:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import pickle
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import groupby
+from typing import Any, Optional, TypeVar
 
 from condor_gpu_monitor.common.attributes.reading import named_gpu
 from condor_gpu_monitor.common.reasons import Reason
@@ -21,6 +22,11 @@ SCRATCH = "the temporary file for sorting (set TMPDIR to a folder with room)"
 # The shadow and the schedd each time a run, in whole seconds and a moment apart.
 SLACK_PER_RUN = 3
 SHADOW_EXIT = 60
+
+Converted = TypeVar("Converted")
+# The hashes of a job's id and of the job that it was forwarded from; whether this says all of the job's runs;
+# and then those, converted, or else the pickled record. A plain tuple is the quickest between processes.
+Keyed = tuple[Optional[int], Optional[int], bool, Any]
 
 
 class _HashSet:
@@ -41,28 +47,35 @@ class _HashSet:
         return True
 
 
-def each_run_once(records: Iterable[Record], skipped: Counter[SkipReason]) -> Iterator[JobRun]:
-    """The runs in the records of any number of jobs. `skipped` gains the jobs that only mirror another."""
-    # Most jobs run once, and their history ad says all. The others wait on disk for the rest of their ads.
+def keyed(record: Record, convert: Callable[[Iterable[JobRun]], Any]) -> Keyed:
+    """The record as `each_job_once` takes it. Most jobs run once, and so are converted here."""
+    run = record.run
+    job = hash(run.global_job_id)
+    original = hash(record.submitted_as) if record.submitted_as not in (None, run.global_job_id) else None
+    if run.job_id[0] == "?" and run.global_job_id[0] == "#":
+        # Nothing tells this job from another, so nothing can be a copy of it.
+        return None, original, True, convert(runs_of_job([record]))
+    if record.source != FINISHED or run.number != 1 or record.forwarded:
+        return job, original, False, pickle.dumps(record)
+    is_plain = not (record.suspension or record.nodes > 1 or record.refused)
+    return job, original, True, convert((run,) if is_plain else runs_of_job([record]))
+
+
+def each_job_once(
+    records: Iterable[Keyed], convert: Callable[[Iterable[JobRun]], Converted], skipped: Counter[SkipReason]
+) -> Iterator[Converted]:
+    """Each job's runs, converted. `skipped` gains the jobs that only mirror another."""
     done, ran_elsewhere = _HashSet(), _HashSet()
+    # A record that doesn't say all waits on disk for the rest of its job's.
     with explained(SCRATCH), closing(sqlite3.connect("")) as waiting:
         waiting.execute("CREATE TABLE records (job INTEGER, record BLOB)")
-        for record in records:
-            run = record.run
-            job = hash(run.global_job_id)
-            if record.submitted_as and record.submitted_as != run.global_job_id:
-                ran_elsewhere.add(hash(record.submitted_as))
-            if run.job_id[0] == "?" and run.global_job_id[0] == "#":
-                # Nothing tells this job from another, so nothing can be a copy of it.
-                yield from runs_of_job([record])
-            elif record.source != FINISHED or run.number != 1 or record.forwarded:
-                if job not in done:
-                    waiting.execute("INSERT INTO records VALUES (?, ?)", (job, pickle.dumps(record)))
-            elif done.add(job):
-                if record.suspension or record.nodes > 1 or record.refused:
-                    yield from runs_of_job([record])
-                else:
-                    yield run
+        for job, original, says_all, content in records:
+            if original is not None:
+                ran_elsewhere.add(original)
+            if job is None or (says_all and done.add(job)):
+                yield content
+            elif job not in done:
+                waiting.execute("INSERT INTO records VALUES (?, ?)", (job, content))
         rows = waiting.execute("SELECT job, record FROM records ORDER BY job")
         for job, group in groupby(rows, key=lambda row: row[0]):
             if job in done:
@@ -71,7 +84,13 @@ def each_run_once(records: Iterable[Record], skipped: Counter[SkipReason]) -> It
             if found[0].forwarded and job in ran_elsewhere:
                 skipped[SkipReason.FORWARDED] += 1
             else:
-                yield from runs_of_job(found)
+                yield convert(runs_of_job(found))
+
+
+def each_run_once(records: Iterable[Record], skipped: Counter[SkipReason]) -> Iterator[JobRun]:
+    """The runs in the records of any number of jobs."""
+    for runs in each_job_once((keyed(record, list) for record in records), list, skipped):
+        yield from runs
 
 
 def runs_of_job(records: Iterable[Record]) -> Iterator[JobRun]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from condor_gpu_monitor.pool.history.job_ad import (
     COMPLETED,
@@ -32,7 +32,7 @@ _HELD_BY_POLICY = 3, 26
 _INPUT_FAILED = 13
 
 
-class Timing(NamedTuple):
+class Timing(Struct, gc=False):
     """When a job's latest run began, and how long it and the runs before it took."""
 
     start: float  # 0 if the ad has no dates

@@ -146,8 +146,8 @@ def test_each_hour_of_a_shared_and_leased_pool_is_billed_once(command, monkeypat
     rng = random.Random(seed)
     ads, owed, vacant = some_pool(rng, command)
     if seed:  # as for a large history
-        monkeypatch.setattr(run_rows, "BATCH_ROWS", 5)
-        monkeypatch.setattr(run_rows, "BATCHES_PER_FILE", 3)
+        monkeypatch.setattr(run_rows, "FEW_JOBS", 5)
+        monkeypatch.setattr(run_rows, "JOBS_PER_FILE", 12)
     rates = "--rates", command.file(RATES, "rates.csv")
 
     def report(kind, *options, since="2026-03-01", until="2026-03-03"):

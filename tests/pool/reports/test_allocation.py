@@ -11,7 +11,7 @@ from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, any_gpus
 from condor_gpu_monitor.pool.ads.queries import Pool
 from condor_gpu_monitor.pool.allocation import database
 from condor_gpu_monitor.pool.allocation.leases import Outage
-from condor_gpu_monitor.pool.allocation.runs import load_runs
+from condor_gpu_monitor.pool.allocation.runs import json_rows, load_runs
 from condor_gpu_monitor.pool.allocation.table import allocation_table
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.history.reader import JobHistory
@@ -93,7 +93,7 @@ def test_a_lease_does_not_pay_for_gpus_that_are_down(command):
     ]
     history = JobHistory([command.file(ads)], Pool(None, [], 1), Period())
     stored = SimpleNamespace(period=Period(), coverage=history.coverage, outages=lambda: outages)
-    stored.create_runs = lambda target, attributes: load_runs(target, history.runs())
+    stored.create_runs = lambda target, attributes: load_runs(target, history.converted_jobs(json_rows))
     with allocation_table(stored, leases) as table:
         found = table.database.rows(
             "SELECT lease, sum(held) / 3600, sum(reserved) / 3600, sum(down) / 3600 FROM allocations "

@@ -159,7 +159,9 @@ def test_name_selects_a_schedd_in_files(command):
 
 def test_groups_have_no_case(command):
     ads = [job(1, AcctGroup="group_CMS"), job(2, AcctGroup="group_cms")]
-    assert command.report("usage", ads, "--json", "--by", "group").by("Group", "Runs") == {"group_CMS": (2,)}
+    for order in ads, ads[::-1]:
+        result = command.report("usage", order, "--json", "--by", "group")
+        assert result.by("Group", "Runs") == {"group_cms": (2,)}
 
 
 def test_the_same_id_on_two_schedds_is_two_jobs(command):

@@ -46,7 +46,7 @@ class Job:
             self.ad.update((name, value) for name, value in slot.ad.items() if _FIGURE.fullmatch(name))
             self.fields = read(self.ad, JobAd)
             checked[-1] = self.fields, self.ad
-        found = [(read_record(fields, ad), fields, ad) for fields, ad in checked]
+        found = [(read_record(fields), fields, ad) for fields, ad in checked]
         self.records = [(record, fields, ad) for record, fields, ad in found if isinstance(record, Record)]
         self.runs = list(map(_by_device, runs_of_job([record for record, _, _ in self.records])))
         self.skipped = found[-1][0] if isinstance(found[-1][0], SkipReason) and not self.runs else None
