@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
-from condor_gpu_monitor.common.attributes.reading import Detail, Gpu, Throttled
+from condor_gpu_monitor.common.attributes.reading import Gpu, Throttled
 from condor_gpu_monitor.common.attributes.timeline_reading import Step
 from condor_gpu_monitor.common.inputs.times import show_duration
 from condor_gpu_monitor.common.model import IDLE_BELOW
 from condor_gpu_monitor.common.reasons import Reason, explain
 from condor_gpu_monitor.common.tables.columns import mebibytes, percent
 from condor_gpu_monitor.pool.history.run import JobRun, Outcome
-from condor_gpu_monitor.pool.reports.idle.assessment import STARTING, UNDERUSED, Assessment
+from condor_gpu_monitor.pool.reports.idle.assessment import STARTING, UNDERUSED
 from condor_gpu_monitor.pool.reports.job.endings import on_endings, with_larger_gpus
 from condor_gpu_monitor.pool.reports.job.job import Job
 from condor_gpu_monitor.pool.reports.job.request import (
@@ -21,9 +21,7 @@ from condor_gpu_monitor.pool.reports.job.request import (
     MEMORY_MARGIN,
     Advice,
     KnownGpus,
-    is_full,
     memory_line,
-    memory_needed,
 )
 
 SHORT_RUN = 300  # seconds
@@ -50,75 +48,84 @@ def is_cut_short(run: JobRun) -> bool:
 
 def advise(job: Job, known_gpus: Callable[[], KnownGpus]) -> list[Advice]:
     """All the advice on a job that has run. `known_gpus` is called only if the advice needs the pool's."""
-    run, endings = job.runs[-1], list(on_endings(job, known_gpus))
-    advice = [*endings, *_on_hardware(job, run)]
+    endings = list(on_endings(job, known_gpus))
+    advice = [*endings, *_on_hardware(job), *_on_latest_run(job, known_gpus)]
+    # A job whose runs ended badly is not called fine.
+    return [it for it in advice if not (endings and it.code == "fine")]
+
+
+def _on_latest_run(job: Job, known_gpus: Callable[[], KnownGpus]) -> Iterator[Advice]:
+    """Advice on the GPUs that the run was given, and then on its request or on why that can't be judged."""
     if not job.gpus:
         text = "The job asked for no GPU, but took a slot that has one."
-        return [*advice, Advice("not-requested", text, "requirements = (TARGET.GPUs ?: 0) == 0")]
-    if run.gpus > math.ceil(job.gpus):
+        yield Advice("not-requested", text, "requirements = (TARGET.GPUs ?: 0) == 0")
+        return
+    if job.run.gpus > math.ceil(job.gpus):
         text = (
-            f"HTCondor gave it {run.gpus:g} GPUs, though it asked for {job.gpus:g}, most likely on "
+            f"HTCondor gave it {job.run.gpus:g} GPUs, though it asked for {job.gpus:g}, most likely on "
             "the claim of a larger job. Its request is not at fault. Tell the pool's admins."
         )
-        advice.append(Advice("surplus", text))
-    found, why_unjudged = job.assessment()
-    if why_unjudged == Reason.WRONG_GPU:
+        yield Advice("surplus", text)
+    if job.why_unjudged == Reason.WRONG_GPU:
         text = "It computed on a GPU that it was not given. Don't set or clear CUDA_VISIBLE_DEVICES in it."
-        return [*advice, Advice("wrong-gpu", text)]
-    if is_cut_short(run):
-        return advice
-    if why_unjudged == "starting":
+        yield Advice("wrong-gpu", text)
+    elif is_cut_short(job.run):
+        return
+    elif job.why_unjudged == "starting":
         text = f"It is too early for advice: ask again once its figures cover {show_duration(STARTING)}."
-        return [*advice, Advice("starting", text)]
-    if why_unjudged:
-        text = f"There is no sure figure to advise from: {explain(why_unjudged)}."
-        return [
-            *advice,
-            Advice("unmeasured", f"{text} `condor_gpu_monitor diagnose` on the node tells more."),
-        ]
-    growth = None if found.is_untouched else _on_growth(run.steps() or [], job.peak(run)[1])
-    changes = list(_on_idle_periods(run, found))
+        yield Advice("starting", text)
+    elif job.why_unjudged:
+        text = f"There is no sure figure to advise from: {explain(job.why_unjudged)}."
+        yield Advice("unmeasured", f"{text} `condor_gpu_monitor diagnose` on the node tells more.")
+    else:
+        yield from _on_request(job, known_gpus)
+
+
+def _on_request(job: Job, known_gpus: Callable[[], KnownGpus]) -> list[Advice]:
+    run, is_untouched = job.run, job.assessment.is_untouched
+    growth = [] if is_untouched else list(_on_growth(run.steps() or [], job.peak(run).size))
+    changes = list(_on_idle_periods(job))
     if run.outcome is Outcome.FAILED:
         # What a failed run did may show the cause, but not what a sound run would need.
-        changes += [Advice("never-used", "It ran next to nothing on its GPU(s).")] * found.is_untouched
-        return advice + [it._replace(submit=None) for it in [*changes, growth] if it]
-    if found.is_untouched:
-        changes.append(_on_never_used(job, run))
+        changes += [Advice("never-used", "It ran next to nothing on its GPU(s).")] if is_untouched else growth
+        return [it._replace(submit=None) for it in changes]
+    if is_untouched:
+        changes.append(_on_never_used(job))
     else:
-        changes += _on_use(job, run, found)
+        changes += _on_use(job)
         # The peak of memory that keeps growing says nothing of the size that the job needs.
-        changes += [growth] if growth else _on_memory(job, run, found, known_gpus)
-    changes += _on_transfer(job, run)
+        changes += growth or _on_memory(job, known_gpus)
+    changes += _on_transfer(job)
     if changes and run.measured < SHORT_RUN:
         text = f"These figures cover only {show_duration(run.measured)}, so start-up may weigh on them."
         changes.append(Advice("short-run", text))
-    fine = Advice("fine", f"Job {run.job_id} makes good use of what it requests.")
-    return advice + (changes if changes or endings else [fine])
+    return changes or [Advice("fine", f"Job {run.job_id} makes good use of what it requests.")]
 
 
-def harmful_throttling(gpu: Gpu) -> float:
+def _harmful_throttling(gpu: Gpu) -> float:
     """The part of the run in which heat or the hardware's brake slowed the GPU. A power limit is no harm."""
     return (gpu.throttled.heat or 0.0) + (gpu.throttled.power_brake or 0.0) if gpu.throttled else 0.0
 
 
-def _on_hardware(job: Job, run: JobRun) -> Iterator[Advice]:
-    if errors := job.ad_of(run)[0].errors:
+def _on_hardware(job: Job) -> Iterator[Advice]:
+    if errors := job.figures.errors:
         text = f"The GPU reported {errors}. Check the job's results, and tell the pool's admins."
         yield Advice("gpu-errors", text)
-    worst = max(run.devices, key=harmful_throttling)
-    if (part := harmful_throttling(worst)) >= _HARMFUL_THROTTLING:
+    worst = max(job.run.devices, key=_harmful_throttling)
+    if (part := _harmful_throttling(worst)) >= _HARMFUL_THROTTLING:
         how = worst.throttled or Throttled()
         cause = "Heat" if (how.heat or 0) >= (how.power_brake or 0) else "A hardware brake"
         clock = f", to {how.clock:.0f} of its {how.max_clock:.0f} MHz" if how.clock and how.max_clock else ""
         text = (
             f"{cause} slowed {worst.id} for {percent(min(part, 1))} of the run{clock}. The job may have "
-            f"taken longer through no fault of its own. Tell the admins of {run.machine or 'its node'}."
+            f"taken longer through no fault of its own. Tell the admins of {job.run.machine or 'its node'}."
         )
         yield Advice("gpu-throttled", text)
 
 
-def _on_never_used(job: Job, run: JobRun) -> Advice:
-    peak = job.peak(run)[0] if run.figures_start else 0  # The stock monitor's has the driver's reserve in it.
+def _on_never_used(job: Job) -> Advice:
+    # The stock monitor's peak has the driver's reserve in it.
+    peak = job.peak(job.run).memory if job.run.figures_start else 0
     text = (
         f"It {f'took {mebibytes(peak)} there, but ' if peak else ''}ran next to nothing on its GPU(s). "
         "Check that the program is built for GPUs and set to use them, or ask for none."
@@ -126,7 +133,8 @@ def _on_never_used(job: Job, run: JobRun) -> Advice:
     return Advice("never-used", text, "request_gpus = 0")
 
 
-def _on_idle_periods(run: JobRun, found: Assessment) -> Iterator[Advice]:
+def _on_idle_periods(job: Job) -> Iterator[Advice]:
+    run, found = job.run, job.assessment
     began, whole = max(run.figures_start or 0, run.start), show_duration(run.measured)
     by_kind = {period.kind: period for period in found.periods}
     stalls = [period for period in found.periods if period.kind == "stalled"]
@@ -162,19 +170,18 @@ def _on_idle_periods(run: JobRun, found: Assessment) -> Iterator[Advice]:
         yield Advice("went-idle", text, f"allowed_execute_duration = {limit}")
 
 
-def gpus_needed(job: Job, found: Assessment) -> int:
+def gpus_needed(job: Job) -> int:
     """The GPUs on which the latest run did work, but never more than the job asked for."""
-    asked = math.ceil(job.gpus)
+    asked, found = math.ceil(job.gpus), job.assessment
     return 0 if found.is_untouched else min(math.ceil(found.working), asked) if found.partly_idle else asked
 
 
-def _on_use(job: Job, run: JobRun, found: Assessment) -> Iterator[Advice]:
-    gpus, use = gpus_needed(job, found), found.use
+def _on_use(job: Job) -> Iterator[Advice]:
+    run, found = job.run, job.assessment
+    gpus, use = gpus_needed(job), found.use
     if gpus < job.gpus:
-        idle = [it.gpu_id or "a GPU" for it in found.partly_idle]
-        text = (
-            f"It did next to nothing on {', '.join(idle)}. Ask for {gpus}, or make the program use them all."
-        )
+        idle = ", ".join(it.gpu_id or "a GPU" for it in found.partly_idle)
+        text = f"It did next to nothing on {idle}. Ask for {gpus}, or make the program use them all."
         yield Advice("untouched-gpu", text, f"request_gpus = {gpus}")
     filled = sum(gpu.memory / gpu.memory_total for gpu in run.devices if gpu.memory and gpu.memory_total)
     enough = max(math.ceil(use * found.working / _WELL_LOADED), math.ceil(filled * MEMORY_MARGIN), 1)
@@ -182,7 +189,7 @@ def _on_use(job: Job, run: JobRun, found: Assessment) -> Iterator[Advice]:
         text = f"{found.working:g} GPUs were each busy {percent(use)} of the time. Fewer may be as fast."
         yield Advice("fewer-gpus", text, f"request_gpus = {enough}")
     if use < UNDERUSED:
-        yield on_waiting(use, job.cpus, job.busy_cpus())
+        yield on_waiting(job)
     elif run.sm_average is not None and run.sm_average < _LOW_SM * (run.average or 0):
         text = (
             f"The GPU was busy, but its kernels filled only {percent(run.sm_average / run.gpus)} of its "
@@ -191,9 +198,10 @@ def _on_use(job: Job, run: JobRun, found: Assessment) -> Iterator[Advice]:
         yield Advice("small-kernels", text)
 
 
-def on_waiting(use: float, cpus: int, busy: float | None) -> Advice:
-    """Why a GPU at this `use` has to wait: `starved` if more CPUs may help, and else `waiting`."""
-    text = f"The GPU waited for work {percent(1 - use)} of the time"
+def on_waiting(job: Job) -> Advice:
+    """Why the job's GPU has to wait: `starved` if more CPUs may help, and else `waiting`."""
+    cpus, busy = job.cpus, job.busy_cpus
+    text = f"The GPU waited for work {percent(1 - job.assessment.use)} of the time"
     more = f"request_cpus = {cpus * 2}"
     if busy is None:
         text += (
@@ -207,44 +215,38 @@ def on_waiting(use: float, cpus: int, busy: float | None) -> Advice:
     text += f", while only {busy:.1f} of the job's {cpus} CPU(s) were busy, so more CPUs won't help."
     if _ONE_THREAD[0] <= busy <= _ONE_THREAD[1]:
         return Advice("waiting", f"{text} One thread seems to do all the work: load data in more workers.")
-    return Advice(
-        "waiting", f"{text} It may wait for files or the network: read input from its scratch folder."
-    )
+    text += " It may wait for files or the network: read input from its scratch folder."
+    return Advice("waiting", text)
 
 
-def _on_memory(
-    job: Job, run: JobRun, found: Assessment, known_gpus: Callable[[], KnownGpus]
-) -> Iterator[Advice]:
-    peak, size = job.peak(run)
-    if not (peak and size) or run.reason not in (None, Reason.STOPS_EARLY):
+def _on_memory(job: Job, known_gpus: Callable[[], KnownGpus]) -> Iterator[Advice]:
+    run, peak = job.run, job.peak(job.run)
+    if not (peak.memory and peak.size) or run.reason not in (None, Reason.STOPS_EARLY):
         return
-    needed, used = (
-        memory_needed(peak, size),
-        f"Its peak was {mebibytes(peak)} of the GPU's {mebibytes(size)}.",
-    )
-    if is_full(peak, size):
+    used = f"Its peak was {mebibytes(peak.memory)} of the GPU's {mebibytes(peak.size)}."
+    if peak.is_full:
         text = f"{used} Unless the program takes all memory at its start, a larger input will not fit."
-        yield with_larger_gpus(Advice("memory-full", text), peak, size, known_gpus())
-    elif needed <= _FITS_SMALLER * size and size > _SMALLEST_GPU:
+        yield with_larger_gpus(Advice("memory-full", text), peak, known_gpus())
+    elif peak.needed <= _FITS_SMALLER * peak.size and peak.size > _SMALLEST_GPU:
         filled = 1 if run.sm_average is None or not run.average else run.sm_average / run.average
-        is_light = found.use * filled < UNDERUSED
-        if is_light or job.least_memory > 2 * needed:
+        is_light = job.assessment.use * filled < UNDERUSED
+        if is_light or job.least_memory > 2 * peak.needed:
             is_whole = run.gpus == 1 and not run.devices[0].profile
             text = (
                 f"{used} A smaller GPU{', or a MIG slice,' * (is_whole and is_light)} would hold it. "
                 "Ask only for that memory, and drop any require_gpus that names a model."
             )
-            yield Advice("smaller-gpu", text, memory_line(needed))
+            yield Advice("smaller-gpu", text, memory_line(peak.needed))
 
 
-def _on_growth(steps: Sequence[Step], size: float) -> Advice | None:
+def _on_growth(steps: Sequence[Step], size: float) -> Iterator[Advice]:
     """Advice on memory that rose all through the work. A few steps up, as between phases, are not that."""
     busy = [step.start for step in steps if (step.average or 0) >= IDLE_BELOW]
     seen = [
         (it.memory, it.start) for it in steps if it.memory and (not busy or busy[0] <= it.start <= busy[-1])
     ]
     if len(seen) < 2 * _GROWTH_PARTS:
-        return None
+        return
     ends = [len(seen) * number // _GROWTH_PARTS for number in range(1, _GROWTH_PARTS + 1)]
     # The first part has the program's loading in it, and is left out.
     peaks, times = zip(*(max(seen[start:end], key=lambda it: it[0]) for start, end in zip(ends, ends[1:])))
@@ -252,18 +254,18 @@ def _on_growth(steps: Sequence[Step], size: float) -> Advice | None:
     rises = [later - peak for peak, later in zip(peaks, peaks[1:])]
     is_steady = sum(rise > grown / len(rises) / 4 for rise in rises) >= len(rises) - 1
     if not (is_steady and min(rises) >= 0 and rises[-1] > 0 and grown >= _GROWTH * peaks[-1]):
-        return None
+        return
     text = f"Its GPU memory kept growing, from {mebibytes(peaks[0])} to {mebibytes(peaks[-1])}"
     text += f" in {show_duration(seconds)}."
     if size > peaks[-1]:
         left = show_duration((size - peaks[-1]) / grown * seconds)
         text += f" At that rate it fills the GPU's {mebibytes(size)} in another {left}."
-    return Advice("memory-grows", f"{text} Look for a leak, such as tensors kept from one step to the next.")
+    yield Advice("memory-grows", f"{text} Look for a leak, such as tensors kept from one step to the next.")
 
 
-def _on_transfer(job: Job, run: JobRun) -> Iterator[Advice]:
-    wall, detail = run.seconds - run.suspended, job.ad_of(run)[0].detail
-    program = detail.seconds if isinstance(detail, Detail) else None
+def _on_transfer(job: Job) -> Iterator[Advice]:
+    run, program = job.run, job.detail.seconds
+    wall = run.seconds - run.suspended
     outside = wall - program - run.after_update if program else 0
     if run.outcome is Outcome.COMPLETED and outside >= max(_LONG_TRANSFER, wall / 5):
         text = (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from condor_gpu_monitor.common.attributes.reading import Detail, read, text, within
+from condor_gpu_monitor.common.attributes.reading import read, text, within
 from condor_gpu_monitor.common.attributes.timeline_reading import BadTimeline, timeline_of
 from condor_gpu_monitor.common.reasons import Reason, ReportReason
 from condor_gpu_monitor.common.tables.columns import Row
@@ -27,7 +27,7 @@ def current_row(key: JobKey, queued: Ad, seen: SlotReading | None, now: float, n
     fields = read(queued, JobAd)
     if seen and seen.slot.detail.is_left_over(fields.start, fields.shadow_starts > 1):
         seen = None
-    job = Job([queued], seen and seen.slot)
+    job = Job(key, [queued], seen and seen.slot)
     row: Row = {
         **dict.fromkeys([*FIELDS, "Timeline"]),
         **key.ids(),
@@ -37,20 +37,17 @@ def current_row(key: JobKey, queued: Ad, seen: SlotReading | None, now: float, n
     }
     if not job.runs:
         return {**row, "Reason": "starting"}
-    run = job.runs[-1]
-    figures, ad = job.ad_of(run)
-    detail = figures.detail if isinstance(figures.detail, Detail) else Detail()
+    run, figures, detail = job.run, job.figures, job.detail
     row.update(Machine=run.machine, Seconds=round(run.seconds), GPUs=run.gpus, Reason=reason_of(run))
     if run.reason in _YET_TO_COME and not detail.start:
         return {**row, "Reason": "no-figures-yet"}
-    row.update(
-        Utilization=per_gpu(run, run.average), RecentUtilization=per_gpu(run, ad.get("recentgpususage"))
-    )
-    row.update(Memory=figures.memory, MemoryTotal=job.peak(run)[1] or None, Errors=figures.errors)
+    recent = job.run_ad.get("recentgpususage")
+    row.update(Utilization=per_gpu(run, run.average), RecentUtilization=per_gpu(run, recent))
+    row.update(Memory=figures.memory, MemoryTotal=job.peak(run).size or None, Errors=figures.errors)
     if detail.idle_since and run.average is not None and run.reason in HARMLESS_REASONS:
         row["IdleSeconds"] = round(run.idle_at_end)
     try:
-        row["Timeline"] = timeline_of(ad) if detail.start else None
+        row["Timeline"] = timeline_of(job.run_ad) if detail.start else None
     except BadTimeline as error:
         notes.append(f"job {key.job_id}: its timeline {error}, and is set aside")
     # A startd's answer shows how far its clock is from ours.

@@ -51,11 +51,8 @@ def draw(timeline: Timeline, encoding: str | None, columns: int = 56) -> list[st
 
 
 def _marks(encoding: str | None) -> str:
-    return (
-        _BLOCKS
-        if _BLOCKS.encode(encoding or "ascii", "ignore").decode(encoding or "ascii") == _BLOCKS
-        else _ASCII
-    )
+    encoding = encoding or "ascii"
+    return _BLOCKS if _BLOCKS.encode(encoding, "ignore").decode(encoding) == _BLOCKS else _ASCII
 
 
 def _columns(timeline: Timeline, count: int, last: float) -> tuple[list[float | None], list[float | None]]:
@@ -68,10 +65,8 @@ def _columns(timeline: Timeline, count: int, last: float) -> tuple[list[float | 
         inside = _between(timeline.steps, start + column * width, start + (column + 1) * width)
         known = [(time, step.average) for time, step in inside if step.average is not None]
         measured = sum(time for time, _ in known)
-        is_known = measured > width / 2
-        use.append(
-            sum(time * value for time, value in known) / measured / timeline.gpus if is_known else None
-        )
+        busy = sum(time * value for time, value in known)
+        use.append(busy / measured / timeline.gpus if measured > width / 2 else None)
         memory.append(max((step.memory for _, step in inside if step.memory is not None), default=None))
     return use, memory
 

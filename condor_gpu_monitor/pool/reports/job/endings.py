@@ -7,15 +7,9 @@ from collections.abc import Callable, Iterator
 
 from condor_gpu_monitor.common.inputs.times import show_duration
 from condor_gpu_monitor.common.tables.columns import hours, mebibytes, percent
-from condor_gpu_monitor.pool.history.run import JobRun, Outcome
-from condor_gpu_monitor.pool.reports.job.job import Job, gpu_seconds, lost_seconds
-from condor_gpu_monitor.pool.reports.job.request import (
-    Advice,
-    KnownGpus,
-    is_full,
-    memory_line,
-    memory_needed,
-)
+from condor_gpu_monitor.pool.history.run import Outcome
+from condor_gpu_monitor.pool.reports.job.job import GpuSeconds, Job, gpu_seconds
+from condor_gpu_monitor.pool.reports.job.request import Advice, KnownGpus, Peak, memory_line
 
 REPEATED = 2  # evictions
 CHECKPOINT_LINE = "checkpoint_exit_code = 85"
@@ -29,7 +23,7 @@ def show_signal(number: float) -> str:
 
 def on_endings(job: Job, known_gpus: Callable[[], KnownGpus]) -> Iterator[Advice]:
     """Advice on the end of the job's latest run, and on earlier failures and evictions that cost much."""
-    run = job.runs[-1]
+    run = job.run
     after = f"after {show_duration(run.seconds)}"
     if run.outcome is Outcome.FAILED:
         if run.exit_code is not None:
@@ -42,64 +36,59 @@ def on_endings(job: Job, known_gpus: Callable[[], KnownGpus]) -> Iterator[Advice
             f"Its program {how} {after}. The {_hours(run.gpus * run.seconds)} of that run are lost, "
             "except for what it saved. Look for the cause in its error output.",
         )
-        peak, size = job.peak(run)
-        if is_full(peak, size):
+        if (peak := job.peak(run)).is_full:
             text = (
-                f"It probably ran out of GPU memory, since its peak was {percent(peak / size)} of its GPU's"
+                f"It probably ran out of GPU memory, since its peak was {percent(peak.memory / peak.size)} "
+                f"of its GPU's {mebibytes(peak.size)}. Use smaller batches or a smaller model, or else a "
+                "larger GPU."
             )
-            text += f" {mebibytes(size)}. Use smaller batches or a smaller model, or else a larger GPU."
-            yield with_larger_gpus(Advice("out-of-memory", text), peak, size, known_gpus())
+            yield with_larger_gpus(Advice("out-of-memory", text), peak, known_gpus())
     elif run.outcome in (Outcome.HELD, Outcome.REMOVED):
-        yield Advice(str(run.outcome), f"It was {run.outcome} {after}. {_loss([run])}")
+        yield Advice(str(run.outcome), f"It was {run.outcome} {after}. {_loss(gpu_seconds([run]))}")
 
-    notable = _NOTABLE_LOSS * gpu_seconds(job.runs)[0]
-    failed = [it for it in job.runs if it.outcome is Outcome.FAILED and it.number < run.number]
-    if (held := gpu_seconds(failed)[0]) > notable:
-        yield Advice("retried", f"{gpu_seconds(failed)[3]:,} earlier run(s) failed, after {_hours(held)}.")
-    evicted = [it for it in job.runs if it.outcome is Outcome.EVICTED]
-    if run.outcome is Outcome.EVICTED or lost_seconds(evicted) > notable:
-        count = gpu_seconds(evicted)[3]
-        how_often = f"{count:,} times" if count > 1 else f"after {show_duration(evicted[-1].seconds)}"
-        yield Advice("evicted", f"It was evicted {how_often}, through no fault of its own. {_loss(evicted)}")
-    if evictions_recur(job):
-        if "successcheckpointexitcode" in job.ad:
-            yield Advice(
-                "checkpoint", "An eviction loses the work since its last checkpoint. Save more often."
-            )
-        else:
-            text = (
-                "So that an eviction loses little, have the program save its state about every hour and "
-                "then exit with code 85. HTCondor keeps its files and starts it again, to go on from them."
-            )
-            yield Advice("checkpoint", text, CHECKPOINT_LINE)
+    notable = _NOTABLE_LOSS * gpu_seconds(job.runs).held
+    failed = gpu_seconds(it for it in job.runs if it.outcome is Outcome.FAILED and it.number < run.number)
+    if failed.held > notable:
+        yield Advice("retried", f"{failed.runs:,} earlier run(s) failed, after {_hours(failed.held)}.")
+    evictions = [it for it in job.runs if it.outcome is Outcome.EVICTED]
+    evicted = gpu_seconds(evictions)
+    if run.outcome is Outcome.EVICTED or evicted.lost > notable:
+        lasted = show_duration(evictions[-1].seconds)
+        when = f"{evicted.runs:,} times" if evicted.runs > 1 else f"after {lasted}"
+        yield Advice("evicted", f"It was evicted {when}, through no fault of its own. {_loss(evicted)}")
+    if evictions_recur(job) and "successcheckpointexitcode" in job.ad:
+        yield Advice("checkpoint", "An eviction loses the work since its last checkpoint. Save more often.")
+    elif evictions_recur(job):
+        text = (
+            "So that an eviction loses little, have the program save its state about every hour and "
+            "then exit with code 85. HTCondor keeps its files and starts it again, to go on from them."
+        )
+        yield Advice("checkpoint", text, CHECKPOINT_LINE)
 
 
 def evictions_recur(job: Job) -> bool:
     """Whether the job was evicted repeatedly, and lost a notable part of its hours that way."""
-    evicted = [run for run in job.runs if run.outcome is Outcome.EVICTED]
-    is_repeated = sum(run.stands_for for run in evicted) >= REPEATED
-    return is_repeated and lost_seconds(evicted) > _NOTABLE_LOSS * gpu_seconds(job.runs)[0]
+    evicted = gpu_seconds(run for run in job.runs if run.outcome is Outcome.EVICTED)
+    return evicted.runs >= REPEATED and evicted.lost > _NOTABLE_LOSS * gpu_seconds(job.runs).held
 
 
 def _hours(gpu_seconds: float) -> str:
     return f"{hours(gpu_seconds / 3600)} GPU-hours"
 
 
-def _loss(runs: list[JobRun]) -> str:
-    lost = lost_seconds(runs)
-    saved = gpu_seconds(runs)[0] - lost
-    return f"The work of {_hours(lost)} is lost" + (
-        f", and checkpoints kept {_hours(saved)}." if saved > 1 else "."
-    )
+def _loss(seconds: GpuSeconds) -> str:
+    saved = seconds.held - seconds.lost
+    kept = f", and checkpoints kept {_hours(saved)}" if saved > 1 else ""
+    return f"The work of {_hours(seconds.lost)} is lost{kept}."
 
 
-def with_larger_gpus(advice: Advice, peak: float, size: float, known: KnownGpus) -> Advice:
-    """The advice, with the kinds of GPU that have more than `size` MiB, and a line that asks for them."""
-    larger = known.larger_than(size)
+def with_larger_gpus(advice: Advice, peak: Peak, known: KnownGpus) -> Advice:
+    """The advice, with the kinds of GPU that are larger than the peak's, and a line that asks for them."""
+    larger = known.larger_than(peak.size)
     where = "of this pool" if known.source == "pool" else "in these files"
     if not larger:
         text = f" No GPU {where} is larger" + ("." if known.source == "pool" else "; --pool asks a pool.")
         return advice._replace(text=advice.text + text) if known.offers else advice
     names = ", ".join(f"{gpu.model or 'a model'} ({mebibytes(gpu.memory or 0)})" for gpu in larger[:5])
-    needed = max(memory_needed(peak, larger[0].memory or 0), int(size) + 1)
+    needed = max(Peak(peak.memory, larger[0].memory or 0).needed, int(peak.size) + 1)
     return Advice(advice.code, f"{advice.text} The larger GPUs {where} are {names}.", memory_line(needed))

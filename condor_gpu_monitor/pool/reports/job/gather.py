@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from functools import cached_property
 
 from condor_gpu_monitor.common.attributes.reading import Detail, Gpu
 from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.tables.columns import Row
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.queries import HAS_GPUS
 from condor_gpu_monitor.pool.allocation.shares import model_name
@@ -21,9 +21,9 @@ from condor_gpu_monitor.pool.reports.job.request import (
     OfferedGpu,
     offers_of,
 )
-from condor_gpu_monitor.pool.reports.job.selection import SELECTION_ATTRIBUTES, Wanted, is_dagman, select
+from condor_gpu_monitor.pool.reports.job.selection import SELECTION_ATTRIBUTES, Selection, Wanted, is_dagman
 from condor_gpu_monitor.pool.reports.job.sweep import Sweep
-from condor_gpu_monitor.pool.reports.job.waiting import lease_advice, no_match_advice, require_gpus_advice
+from condor_gpu_monitor.pool.reports.job.waiting import why_waiting
 from condor_gpu_monitor.pool.reports.sources import Sources
 
 
@@ -34,13 +34,12 @@ class JobSearch:
         self._sources = sources
         self._history = history = sources.history(Period())
         self._in_files: dict[tuple[str | None, str | None], Gpu] = {}
-        self._known: KnownGpus | None = None
         self.notes: list[str] = []
         history.pool.local_first = True
         if wanted.schedd and not history.files:
             history.pool.names = [wanted.schedd]
         schedds = history.pool.names if history.files else None
-        self._jobs = cleanup.enter_context(select(wanted, self._fetch, self.notes, schedds))
+        self._jobs = Selection(wanted, self._fetch, self.notes, cleanup, schedds)
         self.count, gaps = self._jobs.count(), list(dict.fromkeys(history.coverage.gaps))
         if not self.count:
             missing = wanted.not_found_in(", ".join(dict.fromkeys(history.coverage.sources)))
@@ -63,46 +62,32 @@ class JobSearch:
 
     def first_job(self) -> JobReport:
         key, ads = self._first
-        slot = self._slots.get(key.global_id)
-        job = Job(ads, slot)
-        report = describe_job(key, job, slot, self._known_gpus)
+        job = Job(key, ads, self._slots.get(key.global_id))
+        report = describe_job(job, lambda: self._known_gpus)
         self.notes += report.warnings
-        obstacles = self._obstacles(job)
-        is_unmatched = any(it["Code"] == "no-match" for it in obstacles)
-        report["Advice"] = obstacles + [
-            it for it in report["Advice"] if not (is_unmatched and it["Code"] == "no-run")
-        ]
+        if job.is_waiting and (cause := why_waiting(job, self._known_gpus, self._sources, self.notes)):
+            others = [it for it in report["Advice"] if (cause.code, it["Code"]) != ("no-match", "no-run")]
+            report["Advice"] = [cause.row(), *others]
         return report
 
     def sweep(self) -> Sweep:
-        sweep = Sweep(self._jobs, self._slots, self._known_gpus(), self.notes)
-        sweep.summary["Advice"][:0] = self._obstacles(sweep.first_waiting) if sweep.first_waiting else []
+        sweep = Sweep(self._jobs, self._slots, self._known_gpus, self.notes)
+        job = sweep.first_waiting
+        if job and (cause := why_waiting(job, self._known_gpus, self._sources, self.notes)):
+            sweep.summary["Advice"].insert(0, cause.row())
         return sweep
 
-    def _obstacles(self, job: Job) -> list[Row]:
-        """Advice on why a job waits in the queue."""
-        if job.status != "idle" or not job.gpus:
-            return []
-        found = no_match_advice(job, self._known_gpus())
-        if not found and self._sources.is_live:
-            pool = self._sources.pool
-            found = require_gpus_advice(pool, job.ad, self._known_gpus()) or lease_advice(
-                pool, job.ad, self.notes
-            )
-        return [advice.row() for advice in found]
-
+    @cached_property
     def _known_gpus(self) -> KnownGpus:
         pool = self._sources.pool
-        if self._known is None and not self._sources.is_live and not pool.collector:
+        if not (self._sources.is_live or pool.collector):
             gpus = [OfferedGpu(model_name(gpu), gpu.memory_total) for gpu in self._in_files.values()]
-            self._known = KnownGpus([Offer([gpu], None) for gpu in gpus], "files")
-        elif self._known is None:
-            self._known = KnownGpus([], "pool")
-            try:
-                self._known = KnownGpus(offers_of(pool.collector_slots(HAS_GPUS, OFFER_ATTRIBUTES)), "pool")
-            except UserError as error:
-                self.notes.append(f"the pool's GPUs are not known: {error}")
-        return self._known
+            return KnownGpus([Offer([gpu], None) for gpu in gpus], "files")
+        try:
+            return KnownGpus(offers_of(pool.collector_slots(HAS_GPUS, OFFER_ATTRIBUTES)), "pool")
+        except UserError as error:
+            self.notes.append(f"the pool's GPUs are not known: {error}")
+            return KnownGpus([], "pool")
 
 
 def job_report(sources: Sources, job_id: str) -> tuple[JobReport, list[str]]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import Detail, number, read, within
 from condor_gpu_monitor.common.reasons import Reason
-from condor_gpu_monitor.common.tables.columns import Row
+from condor_gpu_monitor.common.tables.columns import Row, to_hours
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.live import LiveSlot
 from condor_gpu_monitor.pool.allocation.runs import run_rows
@@ -19,6 +21,8 @@ from condor_gpu_monitor.pool.history.records import Record, SkipReason, read_rec
 from condor_gpu_monitor.pool.history.run import JobRun, Outcome
 from condor_gpu_monitor.pool.history.runs import runs_of_job
 from condor_gpu_monitor.pool.reports.idle.assessment import STARTING, Assessment, assess
+from condor_gpu_monitor.pool.reports.job.request import Peak
+from condor_gpu_monitor.pool.reports.job.selection import JobKey
 from condor_gpu_monitor.pool.reports.usage.report import usage_figures
 
 # What the report reads beside the attributes that runs are made from.
@@ -32,12 +36,14 @@ _STATUSES = dict(
     enumerate(("idle", "running", "removed", "completed", "held", "transferring output", "suspended"), 1)
 )
 _FIGURE = re.compile("(recent)?gpus.*usage")
+_NO_FIGURES = read({}, JobAd)
 
 
 class Job:
     """A job's ads, in any order. A running job's figures lag in the schedd, so its `slot`'s replace them."""
 
-    def __init__(self, ads: Iterable[Ad], slot: LiveSlot | None = None) -> None:
+    def __init__(self, key: JobKey, ads: Iterable[Ad], slot: LiveSlot | None) -> None:
+        self.key, self.slot = key, slot
         checked = sorted(((read(ad, JobAd), ad) for ad in ads), key=_recency)
         self.fields, self.ad = checked[-1]  # of its latest ad
         self.has_slot_figures = bool(slot and _is_fresher(slot, self.fields))
@@ -53,41 +59,58 @@ class Job:
         self.status = None if self.fields.epoch_written else _STATUSES.get(int(self.fields.status or 0))
         asked = self.fields.requested or int(bool(self.fields.request_expression))
         self.gpus = self.runs[-1].requested if self.runs else asked  # that it asks for
+        self.is_waiting = self.status == "idle" and self.gpus > 0
         self.cpus = math.ceil(within(self.ad.get("requestcpus"), MOST_CPUS) or 1)
         self.least_memory = math.ceil(within(self.ad.get("gpusminmemory"), MOST_MEMORY) or 0)
+        self.figures, self.run_ad = self._ad_of(self.run) if self.runs else (_NO_FIGURES, {})
+        self.detail = self.figures.detail if isinstance(self.figures.detail, Detail) else Detail()
 
-    def ad_of(self, run: JobRun) -> tuple[JobAd, Ad]:
-        """The latest ad with the run's own figures, checked and as it is. Both are empty if there is none."""
+    @property
+    def run(self) -> JobRun:
+        """The latest run. `figures`, `run_ad` and `detail` are this run's, and are empty if it has none."""
+        return self.runs[-1]
+
+    def _ad_of(self, run: JobRun) -> tuple[JobAd, Ad]:
+        """The latest ad with the run's own figures, checked and as it is."""
         if run.reason not in (NO_RECORD, LEFT_OVER) and run.stands_for:
             for record, fields, ad in reversed(self.records):
                 if record.run.number == run.number or record.run.start == run.start > 0:
                     return fields, ad
-        return read({}, JobAd), {}
+        return _NO_FIGURES, {}
 
-    def assessment(self) -> tuple[Assessment, str | None]:
-        """The assessment of its latest run, and the reason why no advice can rest on it, if there is one."""
-        run = self.runs[-1]
-        found = assess(list(run_rows([run])))
-        if found.periods and run.timeline and not run.steps():  # It contradicts the ad's other figures.
-            found = assess(list(run_rows([run._replace(timeline=None)])))
+    def memory(self, run: JobRun) -> float | None:
+        """The run's peak GPU memory in MiB, as its ad gives it."""
+        return self._ad_of(run)[0].memory
+
+    def peak(self, run: JobRun) -> Peak:
+        """The run's peak GPU memory, if that fits on its GPU."""
+        size = within(max(run.devices, key=lambda gpu: gpu.memory or 0).memory_total, MOST_MEMORY) or 0
+        return Peak(within(self.memory(run), size or MOST_MEMORY) or 0, size)
+
+    @cached_property
+    def assessment(self) -> Assessment:
+        """Where the latest run's GPU time went."""
+        found = assess(list(run_rows([self.run])))
+        if found.periods and self.run.timeline and not self.run.steps():  # It contradicts the other figures.
+            return assess(list(run_rows([self.run._replace(timeline=None)])))
+        return found
+
+    @property
+    def why_unjudged(self) -> str | None:
+        """The reason why no advice can rest on the `assessment`, if there is one."""
+        run = self.run
         seen = run.seconds if run.average is None else run.measured
         if run.outcome is Outcome.RUNNING and seen < STARTING:
-            return found, "starting"
-        return found, None if found.is_sure else run.reason or str(Reason.NOT_MEASURED)
+            return "starting"
+        return None if self.assessment.is_sure else run.reason or str(Reason.NOT_MEASURED)
 
-    def peak(self, run: JobRun) -> tuple[float, float]:
-        """The run's peak memory and the size of the GPU that had it, in MiB. What is not known is 0."""
-        size = within(max(run.devices, key=lambda gpu: gpu.memory or 0).memory_total, MOST_MEMORY) or 0
-        return within(self.ad_of(run)[0].memory, size or MOST_MEMORY) or 0, size
-
+    @cached_property
     def busy_cpus(self) -> float | None:
         """The CPUs that its latest run kept busy: its CPU time over its length, or else the last sample."""
-        run = self.runs[-1]
-        fields, ad = self.ad_of(run)
-        seconds = (fields.detail.seconds if isinstance(fields.detail, Detail) else None) or run.seconds
+        run, ad = self.run, self.run_ad
         spent = sum(within(ad.get(name), 1e12) or 0 for name in ("remoteusercpu", "remotesyscpu"))
         is_whole = spent and run.outcome is not Outcome.RUNNING and not run.after_update
-        average = within(spent / seconds, MOST_CPUS) if is_whole else None
+        average = within(spent / (self.detail.seconds or run.seconds), MOST_CPUS) if is_whole else None
         return within(ad.get("cpususage"), MOST_CPUS) if average is None else round(average, 3)
 
     def exit(self) -> Row:
@@ -116,30 +139,33 @@ def _is_fresher(slot: LiveSlot, queued: JobAd) -> bool:
 
 def _by_device(run: JobRun) -> JobRun:
     """The run, with several shares of one GPU counted as that GPU, as the allocation table counts them."""
-    gpus = sum(count for _, count, _ in held_parts(run)) if len(run.devices) < run.gpus else run.gpus
-    return (
-        run if gpus == run.gpus else run._replace(gpus=gpus, average=run.average and min(run.average, gpus))
-    )
+    if len(run.devices) >= run.gpus or (gpus := sum(count for _, count, _ in held_parts(run))) == run.gpus:
+        return run
+    return run._replace(gpus=gpus, average=run.average and min(run.average, gpus))
 
 
-def gpu_seconds(runs: Sequence[JobRun]) -> tuple[float, float, float, int]:
-    """The runs' held, used and idle GPU-seconds, and their number."""
-    held = used = measured = 0.0
+class GpuSeconds(NamedTuple):
+    held: float
+    used: float
+    idle: float
+    runs: int  # their number
+    lost: float  # of ended runs, which HTCondor did not commit since no exit or checkpoint kept them
+
+    def hours(self) -> Row:
+        """The GPU-hours, under the names of `report usage`."""
+        hours = {name: it for name, it in usage_figures([self[:4]]).items() if name.startswith("GPUHours")}
+        return {**hours, "GPUHoursLost": to_hours(self.lost)}
+
+
+def gpu_seconds(runs: Iterable[JobRun]) -> GpuSeconds:
+    held = used = measured = lost = 0.0
+    count = 0
     for run in runs:
         held += run.gpus * run.seconds
+        count += run.stands_for
         if run.average is not None:
             used += run.average * run.measured
             measured += run.gpus * run.measured
-    return held, used, measured - used, sum(run.stands_for for run in runs)
-
-
-def hours_of(runs: Sequence[JobRun]) -> Row:
-    """The runs' allocated, used, idle and unmeasured GPU-hours, under the names of `report usage`."""
-    return {
-        name: it for name, it in usage_figures([gpu_seconds(runs)]).items() if name.startswith("GPUHours")
-    }
-
-
-def lost_seconds(runs: Iterable[JobRun]) -> float:
-    """The GPU-seconds of ended runs that HTCondor did not commit, since no exit or checkpoint kept them."""
-    return sum(run.gpus * (run.seconds - run.committed) for run in runs if run.outcome is not Outcome.RUNNING)
+        if run.outcome is not Outcome.RUNNING:
+            lost += run.gpus * (run.seconds - run.committed)
+    return GpuSeconds(held, used, measured - used, count, lost)

@@ -16,25 +16,14 @@ from condor_gpu_monitor.common.attributes.timeline_reading import (
 )
 from condor_gpu_monitor.common.inputs.times import show_duration, show_time
 from condor_gpu_monitor.common.reasons import Reason, explain
-from condor_gpu_monitor.common.tables.columns import (
-    Column,
-    Row,
-    Table,
-    duration_column,
-    hours,
-    mebibytes,
-    percent,
-    to_hours,
-)
-from condor_gpu_monitor.pool.ads.live import LiveSlot
+from condor_gpu_monitor.common.tables.columns import Column, Row, Table, hours, mebibytes, percent
 from condor_gpu_monitor.pool.allocation.shares import model_name
 from condor_gpu_monitor.pool.history.figures import IMPOSSIBLE, LEFT_OVER
 from condor_gpu_monitor.pool.history.run import JobRun, Outcome
 from condor_gpu_monitor.pool.reports.job.advice import advise
 from condor_gpu_monitor.pool.reports.job.endings import show_signal
-from condor_gpu_monitor.pool.reports.job.job import Job, hours_of, lost_seconds
+from condor_gpu_monitor.pool.reports.job.job import Job, gpu_seconds
 from condor_gpu_monitor.pool.reports.job.request import Advice, KnownGpus
-from condor_gpu_monitor.pool.reports.job.selection import JobKey
 from condor_gpu_monitor.pool.reports.usage.report import HOURS_COLUMNS
 
 # By field of the report: its label, and the job attribute that holds it summed over the GPUs.
@@ -45,15 +34,11 @@ COUNTERS = {
     "Bandwidth": ("Bandwidth", "gpusbandwidthaverageusage"),
 }
 _THROTTLING = {"Heat": "by heat", "PowerBrake": "by its hardware's brake", "PowerCap": "by its power limit"}
-_WITHOUT_A_RUN: Row = {
-    **dict.fromkeys(
-        ["Outcome", "Utilization", *COUNTERS, "Memory", "MemoryTotal", "EnergyKWh", "ProgramSeconds"]
-    ),
-    **dict.fromkeys(
-        ["SecondsAfterUpdate", "SuspendedSeconds", "IdleSeconds", "Updated", "Monitor", "Reason"]
-    ),
-    **{"Errors": None, "CpusBusy": None, "GPUs": 0, "Extended": False, "Devices": []},
-}
+_UNKNOWN_WITHOUT_A_RUN = """
+    Outcome Utilization SMActivity Occupancy TensorActivity Bandwidth Memory MemoryTotal EnergyKWh
+    ProgramSeconds SecondsAfterUpdate SuspendedSeconds IdleSeconds Updated Monitor Reason Errors CpusBusy
+""".split()  # noqa: SIM905
+_WITHOUT_A_RUN: Row = {**dict.fromkeys(_UNKNOWN_WITHOUT_A_RUN), "GPUs": 0, "Extended": False, "Devices": []}
 
 
 class Bar(NamedTuple):
@@ -69,15 +54,12 @@ class JobReport(dict[str, Any]):
     warnings: Sequence[str] = ()
 
 
-def describe_job(
-    key: JobKey, job: Job, slot: LiveSlot | None, known_gpus: Callable[[], KnownGpus]
-) -> JobReport:
-    """Build the report on one job. `slot` is the one on which it runs, if any."""
+def describe_job(job: Job, known_gpus: Callable[[], KnownGpus]) -> JobReport:
     ad, runs = job.ad, job.runs
     fields = {
-        **key.ids(),
+        **job.key.ids(),
         "Owner": job.fields.owner,
-        "Group": runs[-1].group if runs else job.fields.group,
+        "Group": job.run.group if runs else job.fields.group,
         "Project": job.fields.project,
         "Name": text(ad.get("jobbatchname")),
         "Cmd": text(ad.get("cmd")),
@@ -88,10 +70,9 @@ def describe_job(
         "RequestCpus": number(ad.get("requestcpus")),
         "CpusUsage": number(ad.get("cpususage")),
         "GPUsMinMemory": number(ad.get("gpusminmemory")),
-        **hours_of(runs),
-        "GPUHoursLost": to_hours(lost_seconds(runs)),
-        **(_figures(job, runs[-1]) if runs else _WITHOUT_A_RUN),
-        "Policy": slot.policy_note if slot and runs and job.gpus else None,
+        **gpu_seconds(runs).hours(),
+        **(_figures(job) if runs else _WITHOUT_A_RUN),
+        "Policy": job.slot.policy_note if job.slot and runs and job.gpus else None,
         "Runs": [_run_row(job, run) for run in runs],
         "SetAside": job.skipped,
         "RoutedTo": text(job.fields.routed_to),
@@ -99,9 +80,9 @@ def describe_job(
     }
     report = JobReport(fields)
     try:
-        report.timeline = _timeline(job, runs[-1]) if runs else None
+        report.timeline = _timeline(job) if runs else None
     except BadTimeline as error:
-        report.warnings = [f"the timeline of job {key.job_id} {error}, so it is set aside"]
+        report.warnings = [f"the timeline of job {job.key.job_id} {error}, so it is set aside"]
     return report
 
 
@@ -114,11 +95,11 @@ def _why_no_run(job: Job) -> Advice:
     return Advice("no-run", "The job has yet to run on a GPU." if waits else "The job held no GPU.")
 
 
-def _timeline(job: Job, run: JobRun) -> Timeline | None:
-    if run.reason == LEFT_OVER and job.ad.get(ATTRIBUTE):
+def _timeline(job: Job) -> Timeline | None:
+    if job.run.reason == LEFT_OVER and job.ad.get(ATTRIBUTE):
         raise BadTimeline("is an earlier run's")
-    timeline = timeline_of(job.ad_of(run)[1])
-    if timeline and run.reason == IMPOSSIBLE:
+    timeline = timeline_of(job.run_ad)
+    if timeline and job.run.reason == IMPOSSIBLE:
         raise BadTimeline("belongs to impossible figures")
     return timeline
 
@@ -134,8 +115,8 @@ def per_gpu(run: JobRun, summed: object) -> float | None:
     return None if value is None else round(value / run.gpus, 6)
 
 
-def _figures(job: Job, run: JobRun) -> Row:
-    figures, ad = job.ad_of(run)
+def _figures(job: Job) -> Row:
+    run, figures, ad = job.run, job.figures, job.run_ad
     detail = figures.detail if isinstance(figures.detail, Detail) else None
     is_ours = detail or figures.reason or "gpuscoverageusage" in ad
     devices = [
@@ -172,7 +153,7 @@ def _figures(job: Job, run: JobRun) -> Row:
         "Monitor": "ours" if is_ours else None if run.average is None else "stock",
         "Reason": reason_of(run),
         "Errors": figures.errors,
-        "CpusBusy": job.busy_cpus(),
+        "CpusBusy": job.busy_cpus,
         "Devices": devices,
     }
 
@@ -186,9 +167,8 @@ def _run_row(job: Job, run: JobRun) -> Row:
         "Seconds": run.seconds,
         "GPUs": run.gpus,
         "Utilization": per_gpu(run, run.average),
-        "Memory": job.ad_of(run)[0].memory,
-        **hours_of([run]),
-        "GPUHoursLost": to_hours(lost_seconds([run])),
+        "Memory": job.memory(run),
+        **gpu_seconds([run]).hours(),
         "Outcome": run.outcome,
         "Reason": reason_of(run),
     }
@@ -208,9 +188,8 @@ def facts(report: Row) -> list[tuple[str, str]]:
     elif report["ExitCode"] is not None:
         status += f", exit code {report['ExitCode']}"
     seconds = sum(run["Seconds"] for run in runs if run["Count"])
-    span = f"the first {show_duration(report['ProgramSeconds'] or 0)} of " * bool(
-        report["SecondsAfterUpdate"]
-    )
+    program = show_duration(report["ProgramSeconds"] or 0)
+    span = f"the first {program} of " if report["SecondsAfterUpdate"] else ""
     cpus = f", {report['RequestCpus']:g} CPU(s)" if report["RequestCpus"] else ""
     lines = {
         "Owner": report["Owner"],
@@ -264,13 +243,11 @@ def bars(report: Row) -> list[Bar]:
         for field, (label, _) in COUNTERS.items()
         if report[field] is not None
     ]
-    if memory is None:
-        return [*shown, Bar("Peak memory", None, "not measured")]
-    of_total = f" of {mebibytes(total)} ({percent(memory / total)})" if total else ""
-    return [
-        *shown,
-        Bar("Peak memory", min(memory / total, 1) if total else None, mebibytes(memory) + of_total),
-    ]
+    peak = Bar("Peak memory", None, "not measured" if memory is None else mebibytes(memory))
+    if memory is not None and total:
+        part = memory / total
+        peak = Bar(peak.label, min(part, 1), f"{peak.text} of {mebibytes(total)} ({percent(part)})")
+    return [*shown, peak]
 
 
 def tables(report: Row) -> list[Table]:
@@ -290,7 +267,7 @@ def tables(report: Row) -> list[Table]:
         Column("Label", "RUN"),
         Column("Machine", "MACHINE"),
         Column("Start", "START", show_time),
-        duration_column("Seconds", "TIME"),
+        Column("Seconds", "TIME", show_duration),
         Column("GPUs", "GPUS", "{:g}".format),
         use,
         peak,

@@ -19,6 +19,7 @@ OFFER_ATTRIBUTES = """
     Name DynamicSlot BackfillSlot TotalSlotCpus AssignedGPUs AvailableGPUs OfflineGPUs
     GPUs_DeviceName GPUs_GlobalMemoryMb GPUs_Capability
 """.split()  # noqa: SIM905
+_PROPERTIES = "DeviceName", "GlobalMemoryMb", "Capability"
 
 
 class Advice(NamedTuple):
@@ -32,7 +33,7 @@ class Advice(NamedTuple):
 
 class Request(NamedTuple):
     gpus: int
-    memory: int | None  # MiB on each GPU
+    memory: int  # MiB on each GPU, or 0 for any
     cpus: int
     capability: tuple[float, float] = 0, math.inf  # the least and the most
 
@@ -47,14 +48,21 @@ def memory_line(mebibytes: int) -> str:
     return f"gpus_minimum_memory = {mebibytes}MB"
 
 
-def memory_needed(peak: float, size: float) -> int:
-    """The MiB to request for a peak, with a margin that still matches a GPU of `size`, if that is not 0."""
-    roomy = math.ceil(peak * MEMORY_MARGIN / 1024) * 1024
-    return max(min(roomy, math.floor(NEARLY_FULL * size) or roomy), math.ceil(peak))
+class Peak(NamedTuple):
+    """A run's peak GPU memory and the size of the GPU that had it, in MiB. What is not known is 0."""
 
+    memory: float = 0
+    size: float = 0
 
-def is_full(peak: float, size: float) -> bool:
-    return peak >= NEARLY_FULL * size > 0
+    @property
+    def is_full(self) -> bool:
+        return self.memory >= NEARLY_FULL * self.size > 0
+
+    @property
+    def needed(self) -> int:
+        """The MiB to request, with a margin that still matches a GPU of this size."""
+        roomy = math.ceil(self.memory * MEMORY_MARGIN / 1024) * 1024
+        return max(min(roomy, math.floor(NEARLY_FULL * self.size) or roomy), math.ceil(self.memory))
 
 
 class OfferedGpu(NamedTuple):
@@ -110,14 +118,11 @@ def _by_size(gpu: OfferedGpu) -> tuple[float, str]:
 
 
 def _why_unfit(gpu: OfferedGpu, request: Request) -> str | None:
-    if (gpu.memory or 0) < (request.memory or 0):
+    if (gpu.memory or 0) < request.memory:
         return "too little memory" if gpu.memory else UNKNOWN_MEMORY
     least, most = request.capability
-    return (
-        f"its capability is {gpu.capability:g}"
-        if gpu.capability and not least <= gpu.capability <= most
-        else None
-    )
+    is_unfit = gpu.capability and not least <= gpu.capability <= most
+    return f"its capability is {gpu.capability:g}" if is_unfit else None
 
 
 def offers_of(slots: Iterable[Ad]) -> list[Offer]:
@@ -133,15 +138,10 @@ def offers_of(slots: Iterable[Ad]) -> list[Offer]:
         if not (ad.get("dynamicslot") or ad.get("backfillslot")):
             whole.append((startd, ad))
     for startd, ad in whole:
-        common = {
-            name: ad.get(f"gpus_{name.lower()}") for name in ("DeviceName", "GlobalMemoryMb", "Capability")
-        }
         offline = gpu_ids(ad.get("offlinegpus"))
         ads = [by_id.get((startd, name)) for name in gpu_ids(ad.get("assignedgpus")) if name not in offline]
-        values = ([(own or common).get(name) for name in common] for own in ads)
-        gpus = [
-            OfferedGpu(text(model), number(memory), number(capability))
-            for model, memory, capability in values
-        ]
+        common = {name: ad.get(f"gpus_{name.lower()}") for name in _PROPERTIES}
+        values = (map((own or common).get, _PROPERTIES) for own in ads)
+        gpus = [OfferedGpu(text(model), number(mib), number(capability)) for model, mib, capability in values]
         offers.append(Offer(gpus, number(ad.get("totalslotcpus")), ads))
     return offers

@@ -5,8 +5,8 @@ from __future__ import annotations
 import pickle
 import re
 import sqlite3
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, closing
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -36,6 +36,8 @@ _SCHEMA = """
     CREATE INDEX by_node ON ads (schedd, dag, node, cluster) WHERE dag NOTNULL;
     CREATE INDEX by_original ON ads (original) WHERE original NOTNULL;
 """
+_JOB = "schedd, cluster, proc, global_id"  # the columns of a `JobKey`
+_SCRATCH = "the temporary file for the jobs' ads (set TMPDIR to a folder with room)"
 
 # Gives the ads that a constraint selects, as `JobHistory.ads` does with these clusters.
 Fetch = Callable[[str, Collection[int]], Iterable[Ad]]
@@ -104,29 +106,19 @@ def is_dagman(ad: Ad) -> bool:
     return ad.get("jobuniverse") == SCHEDULER and ("dag_nodestotal" in ad or "dagman" in str(ad.get("cmd")))
 
 
-@contextmanager
-def select(
-    wanted: Wanted, fetch: Fetch, notes: list[str], in_files: Sequence[str] | None = None
-) -> Iterator[Selection]:
-    """Yields the wanted jobs. `in_files` is None for a pool, else the schedds to keep, or none for all."""
-    scratch = "the temporary file for the jobs' ads (set TMPDIR to a folder with room)"
-    with explained(scratch), closing(sqlite3.connect("")) as database:
-        database.executescript(_SCHEMA)
-        yield Selection(database, wanted, fetch, notes, in_files)
-
-
 class Selection:
-    """The wanted jobs' ads, in the table `ads` of a temporary database, which keeps memory bounded."""
+    """The wanted jobs' ads, in the table `ads` of a temporary database, which keeps memory bounded.
+
+    It lasts until `cleanup` closes. `in_files` is None for a pool, else the schedds to keep, or none for all.
+    """
 
     def __init__(
-        self,
-        database: sqlite3.Connection,
-        wanted: Wanted,
-        fetch: Fetch,
-        notes: list[str],
-        in_files: Sequence[str] | None,
+        self, wanted: Wanted, fetch: Fetch, notes: list[str], cleanup: ExitStack, in_files: list[str] | None
     ) -> None:
-        self.database, self.wanted, self._fetch, self._in_files = database, wanted, fetch, in_files
+        self.wanted, self._fetch, self._in_files = wanted, fetch, in_files
+        cleanup.enter_context(explained(_SCRATCH))
+        self.database = cleanup.enter_context(closing(sqlite3.connect("")))
+        self.database.executescript(_SCHEMA)
         if wanted.batch is not None:
             self._load_batch(wanted.batch, notes)
             return
@@ -139,9 +131,7 @@ class Selection:
 
     def __iter__(self) -> Iterator[tuple[JobKey, list[Ad]]]:
         """Each job in order of id, with its ads in the order in which they came."""
-        rows = self.database.execute(
-            "SELECT schedd, cluster, proc, global_id, ad FROM ads ORDER BY 1, 2, 3, 4, rowid"
-        )
+        rows = self.database.execute(f"SELECT {_JOB}, ad FROM ads ORDER BY {_JOB}, rowid")
         for key, group in groupby(rows, lambda row: JobKey(*row[:4])):
             yield key, [pickle.loads(row[4]) for row in group]
 
@@ -149,15 +139,10 @@ class Selection:
         """The first column of a query's rows."""
         return [row[0] for row in self.database.execute(query, parameters)]
 
-    def count(
-        self, columns: str = "schedd, cluster, proc, global_id", where: str = "1", *parameters: Any
-    ) -> int:
+    def count(self, columns: str = _JOB, where: str = "1", *parameters: Any) -> int:
         """The number of distinct values of the columns, by default the number of jobs."""
-        return int(
-            self.values(
-                f"SELECT count(*) FROM (SELECT DISTINCT {columns} FROM ads WHERE {where})", *parameters
-            )[0]
-        )
+        query = f"SELECT count(*) FROM (SELECT DISTINCT {columns} FROM ads WHERE {where})"
+        return int(self.values(query, *parameters)[0])
 
     def _load(self, constraint: str, choose: Callable[[JobKey, Ad], bool | None], *clusters: int) -> None:
         """Stores the fetched ads. `choose` gives None for one to drop, and False if it can't yet tell."""
@@ -176,12 +161,8 @@ class Selection:
                 continue
             is_running = ad.get("jobstatus") in HOLDING_A_SLOT and "epochwritedate" not in ad
             machine = (text(ad.get("remotehost")) or "").rpartition("@")[2] if is_running else None
-            in_dag = (
-                dag_of(ad),
-                text(ad.get("dagnodename")),
-                ad.get("jobuniverse") == SCHEDULER,
-                is_dagman(ad),
-            )
+            node, on_scheduler = text(ad.get("dagnodename")), ad.get("jobuniverse") == SCHEDULER
+            in_dag = dag_of(ad), node, on_scheduler, is_dagman(ad)
             row = *key, owner, *in_dag, machine or None, text(ad.get("submitterglobaljobid")), chosen
             self.database.execute(f"INSERT INTO ads VALUES ({'?, ' * len(row)}?)", (*row, pickle.dumps(ad)))
 
@@ -191,9 +172,8 @@ class Selection:
 
         def in_batch(_: JobKey, ad: Ad) -> bool | None:
             batch = text(ad.get("jobbatchname")) or ""
-            return (
-                batch == name or bool(run_of_dag.fullmatch(batch) and (dag_of(ad) or is_dagman(ad))) or None
-            )
+            is_of_dag = run_of_dag.fullmatch(batch) and (dag_of(ad) or is_dagman(ad))
+            return True if batch == name or is_of_dag else None
 
         # Queries don't all read escapes alike, so this one has the name only up to its first escape.
         start = quoted(re.split(r'[^ -~]|["\'?\\]', name)[0])
@@ -217,29 +197,21 @@ class Selection:
             # A sub-DAG's ad comes after those of its nodes, so any node may yet turn out to belong.
             return is_chosen or (False if dag else None)
 
-        self._load(
-            f'ClusterId == {cluster} || DAGManJobId == {cluster} || JobBatchId =?= "{batch_id}"',
-            belongs,
-            cluster,
-        )
+        constraint = f'ClusterId == {cluster} || DAGManJobId == {cluster} || JobBatchId =?= "{batch_id}"'
+        self._load(constraint, belongs, cluster)
         execute, dags = self.database.execute, set[tuple[str, int]]()
         sub_dags = "SELECT schedd, cluster FROM ads WHERE chosen AND on_scheduler AND cluster != ?"
         while deeper := set(execute(sub_dags, (cluster,))) - dags:
             dags |= deeper
             if self._in_files is None:
                 clusters = ", ".join(sorted({str(dag) for _, dag in deeper}))
-                self._load(
-                    f'member(DAGManJobId, {{{clusters}}}) && JobBatchId =!= "{batch_id}"',
-                    belongs,
-                    *(dag for _, dag in deeper),
-                )
+                constraint = f'member(DAGManJobId, {{{clusters}}}) && JobBatchId =!= "{batch_id}"'
+                self._load(constraint, belongs, *(dag for _, dag in deeper))
             self.database.executemany("UPDATE ads SET chosen = 1 WHERE schedd = ? AND dag = ?", deeper)
         execute("DELETE FROM ads WHERE NOT chosen")
         # Anyone can write a DAGManJobId into a job of their own.
-        owners = execute(
-            "SELECT schedd, max(owner) FROM ads WHERE cluster = ? GROUP BY 1", (cluster,)
-        ).fetchall()
-        for schedd, owner in owners:
+        owners = "SELECT schedd, max(owner) FROM ads WHERE cluster = ? GROUP BY 1"
+        for schedd, owner in execute(owners, (cluster,)).fetchall():
             forged = "DELETE FROM ads WHERE schedd = ? AND cluster != ? AND ? NOT IN ('', owner)"
             execute(forged, (schedd, cluster, owner))
 

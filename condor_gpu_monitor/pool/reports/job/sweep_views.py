@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from heapq import nlargest
 from operator import itemgetter
 
@@ -62,17 +61,16 @@ def facts(sweep: Sweep) -> list[tuple[str, str]]:
 
 
 def spread(sweep: Row) -> Table:
-    def row(label: str, points: Row | None, show: Callable[[float], str]) -> Row | None:
-        return points and {**points, "Of": label, **{name: show(points[name]) for name in SPREAD}}
-
-    rows = (
-        row("GPU use", sweep["UtilizationSpread"], percent),
-        row("Peak memory", sweep["MemorySpread"], mebibytes),
-    )
+    kinds = ("GPU use", "UtilizationSpread", percent), ("Peak memory", "MemorySpread", mebibytes)
+    rows = [
+        {**points, "Of": label, **{name: show(points[name]) for name in SPREAD}}
+        for label, field, show in kinds
+        if (points := sweep[field])
+    ]
     titles = "LEAST", "10%", "MEDIAN", "90%", "MOST"
     columns = [Column("Of", "OF"), count_column("Jobs", "JOBS")]
     columns += [Column(name, heading, str) for name, heading in zip(SPREAD, titles)]
-    return Table("Spread", columns, list(filter(None, rows)))
+    return Table("Spread", columns, rows)
 
 
 def standing_out(sweep: Sweep) -> Table:
@@ -83,14 +81,9 @@ def standing_out(sweep: Sweep) -> Table:
         count += bool(job["StandsOut"])
         for sign in job["StandsOut"]:
             worst[sign] = nlargest(SHOWN_OF_EACH, [*worst[sign], job], key=itemgetter(SIGNS[sign][1]))
-    shown = {
-        id(job): {
-            **job,
-            "Why": ", ".join([SIGNS[it][0] for it in job["StandsOut"]] + ["retried"] * job["Retried"]),
-        }
-        for jobs in worst.values()
-        for job in jobs
-    }
+    shown = list({id(job): job for jobs in worst.values() for job in jobs}.values())
+    for job in shown:
+        job["Why"] = ", ".join([SIGNS[it][0] for it in job["StandsOut"]] + ["retried"] * job["Retried"])
     columns = [
         Column("GlobalJobId" if sweep.has_schedds else "JobId", "JOB"),
         Column("Node", "NODE" if sweep.summary["DAGs"] else None),
@@ -100,7 +93,7 @@ def standing_out(sweep: Sweep) -> Table:
         Column("Why", "WHY"),
     ]
     more = f" ({len(shown)} of {count:,}; --csv lists every job)" if count > len(shown) else ""
-    return Table(f"Jobs that stand out{more}", columns, list(shown.values()))
+    return Table(f"Jobs that stand out{more}", columns, shown)
 
 
 def matches(sweep: Row) -> Table:

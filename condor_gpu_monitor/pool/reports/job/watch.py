@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
@@ -13,22 +14,21 @@ from condor_gpu_monitor.common.tables.columns import Row
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
 from condor_gpu_monitor.pool.ads.queries import Pool, quoted
-from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, HOLDING_A_SLOT
+from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, HELD, HOLDING_A_SLOT, IDLE
 from condor_gpu_monitor.pool.history.schedds import RUNNING, queue_ads
 from condor_gpu_monitor.pool.reports.job.current import current_row
 from condor_gpu_monitor.pool.reports.job.selection import (
     SELECTION_ATTRIBUTES,
     JobKey,
+    Selection,
     Wanted,
     dag_of,
     is_dagman,
     key_of,
-    select,
 )
 from condor_gpu_monitor.pool.reports.job.startds import Startds
 
 QUEUE_TIMEOUT = 30.0
-IDLE, HELD = 1, 5
 SPOOLING = 16  # the HoldReasonCode of a job whose input is on its way
 _OF_ANY_JOB = [
     *SELECTION_ATTRIBUTES,
@@ -83,9 +83,8 @@ class Watch:
         jobs = self._jobs = {**{key: ad for key, ad in self._jobs.items() if key.schedd in silent}, **found}
         notes += [*self._unfound, *silent.values()]
         if not self._has_polled and not jobs and (self._wanted or len(silent) == len(self._schedds)):
-            where = ", ".join(
-                f"the queue of {ad['name']}" for ad in self._schedds if ad["name"] not in silent
-            )
+            answered = [ad["name"] for ad in self._schedds if ad["name"] not in silent]
+            where = ", ".join(f"the queue of {name}" for name in answered)
             missing = [self._wanted.not_found_in(where)] if self._wanted and where else []
             raise (UserError if silent else NotQueued)("; ".join([*missing, *notes]))
         self._has_polled = True
@@ -127,15 +126,14 @@ class Watch:
                     yield from answer
 
         if self._wanted:
-            with select(self._wanted, fetch, notes) as selection:
-                jobs = {key: ads[-1] for key, ads in selection}
+            with ExitStack() as cleanup:
+                jobs = {key: ads[-1] for key, ads in Selection(self._wanted, fetch, notes, cleanup, None)}
             # Once the owner's jobs have left, another's batch of that name must not take their place.
             owners = (text(ad.get("owner")) for ad in jobs.values())
             self._wanted = self._wanted._replace(owner=self._wanted.owner or next(owners, None))
         else:
-            jobs = {
-                key: ad for ad in fetch(f"Owner == {quoted(owner_key(self._owner))}") if (key := key_of(ad))
-            }
+            owned = fetch(f"Owner == {quoted(owner_key(self._owner))}")
+            jobs = {key: ad for ad in owned if (key := key_of(ad))}
         if silent:
             self._find_schedds_again()
         return jobs

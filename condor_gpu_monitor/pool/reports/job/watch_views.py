@@ -91,21 +91,14 @@ def _state(row: Row, now: float) -> str | None:
 
 def alerts(poll: WatchPoll) -> list[str]:
     """Sentences on the marks, GPU errors and holds that the jobs' owner should act on."""
-    marked = [
-        f"Job {row['JobId']} is marked idle"
-        + (
-            f", and will be held at {show_time(row['HoldTime'])} unless it uses its GPUs."
-            if row["HoldTime"]
-            else "."
-        )
-        for row in poll.running
-        if row["Marked"]
-    ]
-    errors = [
-        f"Job {row['JobId']} met GPU errors: {row['Errors'][:LONGEST_REASON]}"
-        for row in poll.running
-        if row["Errors"]
-    ]
+    marked, errors = [], []
+    for row in poll.running:
+        if row["Marked"]:
+            hold = row["HoldTime"]
+            threat = f", and will be held at {show_time(hold)} unless it uses its GPUs" if hold else ""
+            marked.append(f"Job {row['JobId']} is marked idle{threat}.")
+        if row["Errors"]:
+            errors.append(f"Job {row['JobId']} met GPU errors: {row['Errors'][:LONGEST_REASON]}")
     held = [f"Job {job} is held: {reason[:LONGEST_REASON]}" for job, reason in poll.held.items()]
     return [line for lines in (marked, errors, held) for line in _first_few(lines)]
 
