@@ -70,11 +70,8 @@ def _percentage(text: str) -> float:
 def run(arguments: argparse.Namespace) -> int:
     now = time.time()
     rules = IdleRules(arguments.below, arguments.starting, arguments.longer_than)
-    rates, leases, period = (
-        options.rates_of(arguments),
-        options.leases_of(arguments),
-        options.period_of(arguments, now),
-    )
+    rates, leases = options.rates_of(arguments), options.leases_of(arguments)
+    period = options.period_of(arguments, now)
     if arguments.last is not None:
         if arguments.since:
             raise UserError("give either --for or --since")

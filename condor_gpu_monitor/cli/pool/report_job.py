@@ -94,9 +94,8 @@ def _print_report(search: JobSearch, form: str) -> None:
         write_json(sweep.rows())
         print(tail.lstrip("\n"))
     elif form == "csv":
-        write_table(
-            Table("", [Column(field) for field in JOB_FIELDS], cast("list[Row]", sweep.rows())), "csv"
-        )
+        rows = cast("list[Row]", sweep.rows())
+        write_table(Table("", [Column(field) for field in JOB_FIELDS], rows), "csv")
     else:
         print_sweep(sweep)
 

@@ -74,9 +74,8 @@ def _print_data(poll: WatchPoll, form: str, is_one_of_many: bool) -> None:
         return
     running = [{field: row[field] for field in FIELDS} for row in poll.running]
     counts = {"Waiting": poll.waiting, "Held": poll.held, "Ended": poll.ended}
-    print(
-        json_encoder(indent=None).encode({"Time": int(poll.time), **counts, "Running": running}), flush=True
-    )
+    line = json_encoder(indent=None).encode({"Time": int(poll.time), **counts, "Running": running})
+    print(line, flush=True)
 
 
 def _print_plain(poll: WatchPoll, is_one_of_many: bool) -> None:
@@ -90,10 +89,10 @@ class Frame:
     """Renders one poll to fit the terminal. A job's own text is passed as `Text`, so it is never markup."""
 
     def __init__(self, poll: WatchPoll, is_whole: bool = False) -> None:
-        self._look, self._is_whole = poll, is_whole
+        self._poll, self._is_whole = poll, is_whole
 
     def __rich_console__(self, console: Console, space: ConsoleOptions) -> RenderResult:
-        poll = self._look
+        poll = self._poll
         above = [Text(views.heading(poll), "bold")]
         below = [Text(printable(line), "bold red") for line in views.alerts(poll)]
         below += [Text(printable(line), "dim") for line in views.remarks(poll)]

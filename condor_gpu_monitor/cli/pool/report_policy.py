@@ -98,19 +98,16 @@ def run(arguments: argparse.Namespace) -> int:
     history = options.sources_of(arguments).history(options.period_of(arguments, time.time()))
     rehearsals = report.rehearse(history, limit_sets, exempt)
 
-    below = []
+    below, is_text = [], arguments.form == "text"
     if len(rehearsals) > 1:
         table = report.limits_table(rehearsals)
     else:
         table = _TABLES[arguments.show or "jobs"](rehearsals[0])
-        if arguments.form == "text" and not arguments.show:
+        if is_text and not arguments.show:
             below = [_excerpt(name, rehearsals[0]) for name in list(_TABLES)[1:]]
     print_report(table, arguments.form, history.coverage.statement(), history.coverage)
     for part in filter(None, [*below, "\n".join(report.notes(rehearsals))]):
-        print(
-            f"\n{part}" if arguments.form == "text" else part,
-            file=sys.stdout if arguments.form == "text" else sys.stderr,
-        )
+        print(f"\n{part}" if is_text else part, file=sys.stdout if is_text else sys.stderr)
     return 0
 
 

@@ -65,9 +65,7 @@ class Assessment(NamedTuple):
     @property
     def partly_idle(self) -> list[RunRow]:
         """The GPUs that the job asked for and left idle, while it worked on others."""
-        return [
-            gpu for gpu, kind in zip(self.devices, self.kinds) if kind == "partly-idle" and not gpu.surplus
-        ]
+        return [it for it, kind in zip(self.devices, self.kinds) if kind == "partly-idle" and not it.surplus]
 
 
 class _Step(NamedTuple):
@@ -89,9 +87,8 @@ def assess(devices: Sequence[RunRow], rules: IdleRules = DEFAULT_RULES) -> Asses
     limit = min(rules.below, max(uses) / 2)
     steps = _steps(run, sum(gpus for gpus, use in zip(own, uses) if use >= limit), rules)
     periods, stalls_recur = _idle_periods(run, steps or [], rules)
-    speed_up = (
-        run.run_measured / max(run.run_measured - sum(it.seconds for it in periods), 1) if periods else 1
-    )
+    outside_periods = max(run.run_measured - sum(it.seconds for it in periods), 1)
+    speed_up = run.run_measured / outside_periods if periods else 1
 
     run_sm = None if run.run_sm_average is None else run.run_sm_average * run.run_gpus / sum(own)
     levels = [
@@ -140,10 +137,10 @@ def _steps(run: RunRow, working: float, rules: IdleRules) -> list[_Step] | None:
     measured, used = sum(it.seconds for it in steps), sum(it.seconds * it.use for it in steps)
     if not measured or abs(used / measured * working / run.run_gpus - (run.run_average or 0)) > 0.01:
         return None
-    # A step of no length at full use keeps idleness after an unseen start from counting as a slow start.
-    return (
-        [_Step(steps[0].since, 0, 1), *steps] if steps[0].since - origin > _UNSEEN_START * seconds else steps
-    )
+    if steps[0].since - origin > _UNSEEN_START * seconds:
+        # A step of no length at full use keeps idleness after an unseen start from counting as a slow start.
+        steps.insert(0, _Step(steps[0].since, 0, 1))
+    return steps
 
 
 def _idle_periods(run: RunRow, steps: list[_Step], rules: IdleRules) -> tuple[list[IdleInterval], bool]:
@@ -161,14 +158,10 @@ def _idle_periods(run: RunRow, steps: list[_Step], rules: IdleRules) -> tuple[li
         periods += stalls
         end = _period("went-idle", steps[last:]) if steps[last:] else None
     # The monitor dates the idle end more exactly, but a moment's work starts its count afresh.
-    idle = run.idle_at_end
-    if (end.seconds if end else 0) < idle < run.run_measured - 3 and (
-        run.run_average or 0
-    ) * run.run_gpus * run.run_measured > 1:
-        until = (
-            end.until if end else (run.figures_start or run.started) + run.run_measured + run.run_suspended
-        )
-        until = min(max(until, run.started + idle), run.ended)
+    idle, used = run.idle_at_end, (run.run_average or 0) * run.run_gpus * run.run_measured
+    if (end.seconds if end else 0) < idle < run.run_measured - 3 and used > 1:
+        figures_end = (run.figures_start or run.started) + run.run_measured + run.run_suspended
+        until = min(max(end.until if end else figures_end, run.started + idle), run.ended)
         end = IdleInterval("went-idle", until - idle, until, idle)
     return [*periods, end] if end and end.seconds >= usual_delay else periods, recur
 

@@ -6,18 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from condor_gpu_monitor.common.attributes.reading import Gpu, nested_ads, number, text
-from condor_gpu_monitor.common.inputs.times import show_time
+from condor_gpu_monitor.common.inputs.times import show_duration, show_time
 from condor_gpu_monitor.common.reasons import explain
-from condor_gpu_monitor.common.tables.columns import (
-    Column,
-    Row,
-    Table,
-    duration_column,
-    hours,
-    mebibytes,
-    money,
-    to_hours,
-)
+from condor_gpu_monitor.common.tables.columns import Column, Row, Table, hours, mebibytes, money, to_hours
 from condor_gpu_monitor.leases.lease import LeasedGpu
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.ads.live import LiveSlot, blocking_contexts
@@ -26,14 +17,8 @@ from condor_gpu_monitor.pool.billing.rates import Rates, cents
 from condor_gpu_monitor.pool.history.coverage import Coverage
 from condor_gpu_monitor.pool.reports.grouping import id_fields
 from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
-from condor_gpu_monitor.pool.reports.idle.slot import (
-    KINDS,
-    Idleness,
-    Viewpoint,
-    judge_claim,
-    on_machine,
-)
-from condor_gpu_monitor.pool.reports.leases.use import NEVER_STARTED, LeaseUse
+from condor_gpu_monitor.pool.reports.idle.slot import KINDS, Idleness, Viewpoint, judge_claim, on_machine
+from condor_gpu_monitor.pool.reports.leases.use import NEVER_STARTED, LeaseUse, Use
 
 # No one is known to have wasted these hours.
 _NO_WASTE = "starting", "suspended", "unmeasured", "closed", "free", "stale-context"
@@ -66,12 +51,12 @@ class IdleNow:
         for use in (use for live in slot.gpus for use, _ in self._leases.on(slot.machine, live.gpu)):
             lease, status = use.lease, use.lease.status(self._leases.now)
             if status == "active" and any(claim is slot for claim, _ in use.claims):
-                return finding._replace(
-                    lease=lease.id, detail=f"{finding.detail}; leased for {lease.reason!r}"
-                )
-            if status == "expired" and slot in self._leases.overstaying(use):
-                expired = f"its lease expired at {show_time(lease.expires)}"
-                return finding._replace(lease=lease.id, detail=f"{finding.detail}; {expired}")
+                remark = f"leased for {lease.reason!r}"
+            elif status == "expired" and slot in self._leases.overstaying(use):
+                remark = f"its lease expired at {show_time(lease.expires)}"
+            else:
+                continue
+            return finding._replace(lease=lease.id, detail=f"{finding.detail}; {remark}")
         return finding
 
     def _stale_contexts(self) -> Iterator[Idleness]:
@@ -84,77 +69,55 @@ class IdleNow:
                         continue
                     seen.add((slot.machine, gpu.id, pid))
                     holds = mebibytes(memory) if memory is not None else "the GPU"
-                    detail = (
-                        f"process {pid:.0f} ({context.get('Name') or 'unnamed'}) holds {holds}, and is no "
-                        "running job's"
-                    )
+                    name, age = context.get("Name") or "unnamed", number(context.get("Age"))
+                    detail = f"process {pid:.0f} ({name}) holds {holds}, and is no running job's"
                     owner, job = text(context.get("Owner")), text(context.get("JobId"))
-                    age = number(context.get("Age"))
-                    age = (
-                        None
-                        if age is None
-                        else age + max(slot.now - (number(slot.ad.get("gpusmonitorupdated")) or slot.now), 0)
-                    )
+                    if age is not None:
+                        age += max(slot.now - (number(slot.ad.get("gpusmonitorupdated")) or slot.now), 0)
                     kill = on_machine(slot.machine, "sudo", "kill", f"{pid:.0f}")
                     yield Idleness("stale-context", slot.machine, [gpu], detail, kill, owner, job, age)
 
     def _unclaimed(self) -> Iterator[Idleness]:
         taken = {(slot.machine, live.gpu.id) for slot in self._slots if slot.claimed for live in slot.gpus}
         unleased: defaultdict[tuple[str, str | None, str | None], list[Gpu]] = defaultdict(list)
-        leased: defaultdict[int, list[tuple[Gpu, LeasedGpu]]] = defaultdict(list)
-        now = self._leases.now
+        leased: defaultdict[Use, list[LeasedGpu]] = defaultdict(list)
         for slot in self._slots:
             for live in slot.gpus:
                 if (slot.machine, live.gpu.id) in taken:
                     continue
                 taken.add((slot.machine, live.gpu.id))
-                active = [
-                    (use, gpu)
-                    for use, gpu in self._leases.on(slot.machine, live.gpu)
-                    if use.lease.status(now) == "active"
-                ]
-                if active:
-                    leased[active[0][0].lease.id].append((live.gpu, active[0][1]))
+                leases = self._leases.on(slot.machine, live.gpu)
+                if active := [it for it in leases if it[0].lease.status(self._leases.now) == "active"]:
+                    use, gpu = active[0]
+                    leased[use].append(gpu if gpu.model else gpu._replace(model=live.gpu.model))
                 elif slot.monitor_problem or not blocking_contexts(live.status):
                     problem = None if slot.monitor_problem else slot.device_problem(live)
                     unleased[slot.machine, problem, self._closed_by(slot.machine, live.gpu)].append(live.gpu)
-        for use in self._leases.uses:
-            lease, gpus = use.lease, leased.get(use.lease.id)
-            if gpus:
-                since = max(use.vacant_since(gpu.id) for _, gpu in gpus)
-                known = self._leases.is_known(use, self._coverage, since)
-                state = (
-                    "never started"
-                    if self._leases.verdict(use, self._coverage) == NEVER_STARTED
-                    else "no job is on it"
-                )
-                detail = f"leased until {show_time(lease.expires)} for {lease.reason!r}; {state}"
-                devices = [gpu if gpu.model else gpu._replace(model=live.model) for live, gpu in gpus]
-                release = f"condor_gpu_monitor lease release {lease.id}"
-                seconds = max(now - since, 0) if known else None
-                yield Idleness(
-                    "reserved", lease.machine, devices, detail, release, lease.owner, None, seconds, lease.id
-                )
+        yield from (self._reserved(use, leased[use]) for use in self._leases.uses if use in leased)
         for (machine, problem, closed), free in unleased.items():
-            if closed and not problem:
+            if problem:
+                diagnose = on_machine(machine, "condor_gpu_monitor", "diagnose")
+                yield Idleness("unmeasured", machine, free, explain(problem), diagnose)
+            elif closed:
                 yield Idleness("closed", machine, free, f"closed to jobs: {closed}", None)
-            elif problem:
-                yield Idleness(
-                    "unmeasured",
-                    machine,
-                    free,
-                    explain(problem),
-                    on_machine(machine, "condor_gpu_monitor", "diagnose"),
-                )
             else:
                 yield Idleness("free", machine, free, self._why_free(machine), None)
 
+    def _reserved(self, use: Use, gpus: list[LeasedGpu]) -> Idleness:
+        leases, lease = self._leases, use.lease
+        since = max(use.vacant_since(gpu.id) for gpu in gpus)
+        seconds = max(leases.now - since, 0) if leases.is_known(use, self._coverage, since) else None
+        state = "never started" if leases.verdict(use, self._coverage) == NEVER_STARTED else "no job is on it"
+        detail = f"leased until {show_time(lease.expires)} for {lease.reason!r}; {state}"
+        command = f"condor_gpu_monitor lease release {lease.id}"
+        return Idleness(
+            "reserved", lease.machine, gpus, detail, command, lease.owner, None, seconds, lease.id
+        )
+
     def _closed_by(self, machine: str, gpu: Gpu) -> str | None:
         """Why no job can have the GPU, if every slot that offers it, backfill or primary, is closed."""
-        offering = (
-            slot for slot in self._by_machine[machine] if any(it.gpu.id == gpu.id for it in slot.gpus)
-        )
-        causes = [slot.closed_by(gpu) for slot in offering]
+        slots = self._by_machine[machine]
+        causes = [slot.closed_by(gpu) for slot in slots if any(it.gpu.id == gpu.id for it in slot.gpus)]
         return causes[0] if all(causes) else None
 
     def _why_free(self, machine: str) -> str:
@@ -166,11 +129,7 @@ class IdleNow:
 
 
 def idle_table(findings: Iterable[Idleness], rules: IdleRules, rates: Rates | None) -> Table:
-    kept = [
-        finding
-        for finding in findings
-        if not rules.longer_than or (finding.seconds or 0) >= rules.longer_than
-    ]
+    kept = [it for it in findings if not rules.longer_than or (it.seconds or 0) >= rules.longer_than]
     kept.sort(key=lambda found: (KINDS.index(found.kind), -(found.seconds or 0), found.machine))
     columns = [
         Column("Kind", "KIND"),
@@ -180,7 +139,7 @@ def idle_table(findings: Iterable[Idleness], rules: IdleRules, rates: Rates | No
         Column("Lease", "LEASE" if any(finding.lease for finding in kept) else None, str),
         Column("Machine", "MACHINE"),
         Column("GPUs", "GPUS"),
-        duration_column("Seconds", "FOR"),
+        Column("Seconds", "FOR", show_duration),
         Column("GPUHoursIdle", "GPU-HOURS", hours),
         Column("Cost", "COST" if rates else None, money),
         Column("Detail", "DETAIL"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections import namedtuple
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,6 @@ from typing import Any, cast
 from msgspec import json
 
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table, count_column, hours, money, to_hours
-from condor_gpu_monitor.pool.allocation.database import no_room
 from condor_gpu_monitor.pool.allocation.runs import RunRow
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
 from condor_gpu_monitor.pool.billing.charges import ENERGY, Pricing, costs
@@ -60,19 +58,17 @@ def idle_over_period(
     With `rates`, the table must have been built with their `changes` as its cuts. `payer` is the bill's.
     """
     database, notes = table.database, table.coverage.notes
-    _load_findings(table, rules)
+    findings = database.json_scan("findings", map(json.encode, _assess_runs(table, rules)), _FINDINGS)
+    database.execute(f"CREATE OR REPLACE TABLE findings AS FROM {findings}")
     options = {"longer_than": rules.longer_than, "underused": UNDERUSED, "every_hour": every_hour}
     database.set_variable("idle", "STRUCT(longer_than DOUBLE, underused DOUBLE, every_hour BOOLEAN)", options)
     database.execute_file(__package__, "kinds.sql")
     keys, charges, rows = [*grouping.sql(table), "kind"], {}, []
     if rates:
-        pricing = Pricing(
-            table, rates, Grouping([payer or payer_among(grouping)], grouping.depth).sql(table)[0]
-        )
+        payer_key = Grouping([payer or payer_among(grouping)], grouping.depth).sql(table)[0]
+        pricing = Pricing(table, rates, payer_key)
         charges = pricing.charges(keys, "idle_allocations")
-        notes += [
-            f"there is no rate for {name}, so some rows have no cost" for name in sorted(pricing.unpriced)
-        ]
+        notes += [f"there is no rate for {it}, so some rows have no cost" for it in sorted(pricing.unpriced)]
     named = ", ".join(f"{key} AS key_{number}" for number, key in enumerate(keys))
     for found in database.stream(
         f"""SELECT COLUMNS('^key_'), sum(holders), fsum(seconds), fsum(held), fsum(used), fsum(idle),
@@ -86,9 +82,8 @@ def idle_over_period(
     ):
         key = found[: len(keys)]
         cost = None if key[-1] == "suspended" or key not in charges else sum(costs(charges[key])[:ENERGY])
-        rows.append(
-            {**grouping.cells(grouping.decoded(key)), "Cost": cost, **_row(found[len(keys) - 1 :], source)}
-        )
+        cells = grouping.cells(grouping.decoded(key))
+        rows.append({**cells, "Cost": cost, **_row(found[len(keys) - 1 :], source)})
 
     def order(row: Row) -> tuple[Any, ...]:
         dates = [row[key.field] or "" for key in grouping.keys if key.name in ("month", "day")]
@@ -111,34 +106,19 @@ def idle_over_period(
     return Table("Idle GPUs over the period", columns, sorted(rows, key=order), None, "No GPU was held idle.")
 
 
-def _load_findings(table: AllocationTable, rules: IdleRules) -> None:
-    """Assesses the period's runs, and creates the table `findings`."""
-    database, period, bad_timelines = table.database, table.coverage.period, 0
-    path, query = (
-        os.path.join(database.folder, "findings.json"),
-        f"SELECT {', '.join(ASSESSED_COLUMNS)} FROM period_runs",
-    )
+def _assess_runs(table: AllocationTable, rules: IdleRules) -> Iterator[Row]:
+    """The rows of `findings` for the period's runs."""
+    query, bad_timelines = f"SELECT {', '.join(ASSESSED_COLUMNS)} FROM period_runs WHERE selected", 0
     # A run's rows must come together, but most runs have one, and sorting those would only take time.
     rows = chain.from_iterable(
-        database.stream(f"{query} WHERE selected AND {which}")
+        table.database.stream(f"{query} AND {which}")
         for which in ("gpus = run_gpus", "gpus != run_gpus ORDER BY run, position")
     )
-    try:
-        with open(path, "wb") as file:
-            for _, devices in groupby(map(_AssessedRow._make, rows), attrgetter("run")):
-                found = assess(cast("list[RunRow]", list(devices)), rules)
-                bad_timelines += found.has_bad_timeline
-                if (
-                    found.periods
-                    or not found.is_sure
-                    or any(found.kinds)
-                    or any(it.surplus for it in found.devices)
-                ):
-                    file.writelines(json.encode(row) + b"\n" for row in _findings(found, period, rules))
-    except OSError as error:
-        raise no_room(error.strerror) from None
-    read = f"FROM read_json(?, format = 'newline_delimited', columns = {_FINDINGS})"
-    database.execute(f"CREATE OR REPLACE TABLE findings AS {read}", path)
+    for _, devices in groupby(map(_AssessedRow._make, rows), attrgetter("run")):
+        found = assess(cast("list[RunRow]", list(devices)), rules)
+        bad_timelines += found.has_bad_timeline
+        if found.periods or not found.is_sure or any(found.kinds) or any(it.surplus for it in found.devices):
+            yield from _findings(found, table.coverage.period, rules)
     if bad_timelines:
         table.coverage.notes.append(
             f"{bad_timelines} run(s) have a timeline that is damaged, cut short or not their own, "
@@ -167,6 +147,7 @@ def _findings(found: Assessment, period: Period, rules: IdleRules) -> Iterator[R
 def _row(found: Sequence[Any], source: Sequence[str]) -> Row:
     kind, count, seconds, held, used, idle, (_, name, schedd) = found
     job = ["report", "job", name, *(["--name", schedd] if schedd else []), *source]
+    command = ["lease", "log", name] if kind == "reserved" else job
     return {
         **usage_figures([(held, used, idle, 0)]),
         "Kind": kind,
@@ -174,7 +155,5 @@ def _row(found: Sequence[Any], source: Sequence[str]) -> Row:
         "GPUHours": to_hours(seconds),
         "Worst": name,
         **id_fields(None if kind == "reserved" else name, "Worst"),
-        "Command": shlex.join(
-            ["condor_gpu_monitor", *(["lease", "log", name] if kind == "reserved" else job)]
-        ),
+        "Command": shlex.join(["condor_gpu_monitor", *command]),
     }

@@ -70,11 +70,9 @@ def judge_claim(slot: LiveSlot, queued: Ad | None, rules: IdleRules, view: Viewp
         )
 
     activities = [slot.activity(live, rules.below) for live in slot.gpus]
-    asked = (
-        math.inf
-        if queued is None or queued.get("requestgpus_expr")
-        else number(queued.get("requestgpus")) or 0
-    )
+    asked = math.inf
+    if queued is not None and not queued.get("requestgpus_expr"):
+        asked = number(queued.get("requestgpus")) or 0
     problem = next((activity.unmeasured for activity in activities if activity.unmeasured), None)
     if not slot.global_job_id:
         vacate = shlex.join(["condor_vacate", *view.options(), "-name", str(slot.ad.get("name"))])
@@ -89,13 +87,11 @@ def judge_claim(slot: LiveSlot, queued: Ad | None, rules: IdleRules, view: Viewp
         paused = found("suspended", "the job is suspended, and keeps its GPUs")
         yield paused._replace(seconds=since and max(slot.now - since, 0))
     elif problem:
-        yield found(
-            "unmeasured", explain(problem), on_machine(slot.machine, "condor_gpu_monitor", "diagnose")
-        )
+        diagnose = on_machine(slot.machine, "condor_gpu_monitor", "diagnose")
+        yield found("unmeasured", explain(problem), diagnose)
     else:
-        idle = sorted(
-            (pair for pair in zip(gpus, activities) if pair[1].idle), key=lambda it: it[0].average or 0
-        )
+        idle = [(gpu, activity) for gpu, activity in zip(gpus, activities) if activity.idle]
+        idle.sort(key=lambda pair: pair[0].average or 0)
         extra = min(int(max(len({gpu.id for gpu in gpus}) - asked, 0)), len(idle))
         for is_surplus, pairs in (True, idle[:extra]), (False, idle[extra:]):
             if not pairs:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import text
@@ -36,18 +36,18 @@ class Startds:
         self._next_turn: dict[str, float] = {}  # by startd
         self._collector_turn = -math.inf
         self._readings: dict[str, SlotReading] = {}  # by GlobalJobId
-        self.silent: set[str] = set()
-        self.collector_problem: str | None = None
+        self._silent: set[str] = set()
+        self._collector_problem: str | None = None
 
     def poll(self, running: Sequence[Ad], now: float) -> dict[str, SlotReading]:
         """The latest slot ad of each running job that has one, by GlobalJobId."""
         homes = {str(ad.get("globaljobid")): _startd_of(ad.get("remotehost")) for ad in running}
         startds = set(homes.values())
-        self.silent &= startds
-        needs_collector = self.silent or len(startds) > STARTDS_PER_POLL or startds - self._addresses.keys()
+        self._silent &= startds
+        needs_collector = self._silent or len(startds) > STARTDS_PER_POLL or startds - self._addresses.keys()
         if needs_collector and now >= self._collector_turn:
             self._ask_collector({schedd_of(job) for job in homes}, now)
-            if not self.collector_problem and startds - self._addresses.keys() - self._next_turn.keys():
+            if not self._collector_problem and startds - self._addresses.keys() - self._next_turn.keys():
                 # A slot that has just been made reaches the collector within seconds.
                 self._collector_turn = now + COLLECTOR_RETRY / 10
                 self._next_turn.update(dict.fromkeys(startds - self._addresses.keys(), now))
@@ -56,7 +56,7 @@ class Startds:
         asked = {self._addresses[name]: name for name in due[:STARTDS_PER_POLL]}
         for address, ads in self._pool.ask_startds(asked):
             name = asked[address]
-            (self.silent.discard if ads else self.silent.add)(name)
+            (self._silent.discard if ads else self._silent.add)(name)
             self._next_turn[name] = now if ads else now + STARTD_RETRY
             for slot in map(LiveSlot, ads):
                 self._note(SlotReading(slot, "startd", now))
@@ -67,13 +67,21 @@ class Startds:
         }
         return self._readings
 
+    def notes(self) -> Iterator[str]:
+        """Warnings of the daemons that did not answer."""
+        if silent := sorted(self._silent):
+            names = ", ".join(silent[:3]) + (", ..." if len(silent) > 3 else "")
+            yield f"{len(silent)} startd(s) may not be read or did not answer, so figures are older: {names}"
+        if self._collector_problem:
+            yield self._collector_problem
+
     def _ask_collector(self, schedds: set[str], now: float) -> None:
-        self._collector_turn, self.collector_problem = now + COLLECTOR_RETRY, None
+        self._collector_turn, self._collector_problem = now + COLLECTOR_RETRY, None
         names = ", ".join(map(quoted, sorted(schedds)))
         try:
             ads = self._pool.collector_slots(f'{HAS_GPUS} && member(split(GlobalJobId, "#")[0], {{{names}}})')
         except UserError as error:
-            self.collector_problem = str(error)
+            self._collector_problem = str(error)
             return
         for slot in map(LiveSlot, ads):
             if address := text(slot.ad.get("myaddress")):

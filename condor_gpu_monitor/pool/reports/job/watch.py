@@ -103,13 +103,16 @@ class Watch:
         slots = self._startds.poll(list(running.values()), now)
         rows = [current_row(key, ad, slots.get(key.global_id), now, notes) for key, ad in running.items()]
         rows.sort(key=lambda row: (not row["Marked"], row["HoldTime"] or 0, not row["Errors"]))
+        notes += self._startds.notes()
+        if any(row["Marked"] is None and row["IdleSeconds"] for row in rows):
+            notes.append("the queue does not say whether an idle job is about to be held")
         return WatchPoll(
             now,
             rows,
             len(active) - len(running),
             {key.job_id: text(held[key].get("holdreason")) or "no reason is given" for key in reversed(held)},
             len(self._seen - active - held.keys()),
-            notes + self._on_sources(rows),
+            notes,
             not (active or more_to_come),
         )
 
@@ -145,19 +148,6 @@ class Watch:
         except UserError:
             return
         self._schedds = [addresses.get(ad["name"], ad) for ad in self._schedds]
-
-    def _on_sources(self, rows: list[Row]) -> list[str]:
-        notes, silent = [], sorted(self._startds.silent)
-        if silent:
-            names = ", ".join(silent[:3]) + (", ..." if len(silent) > 3 else "")
-            notes.append(
-                f"{len(silent)} startd(s) may not be read or did not answer, so figures are older: {names}"
-            )
-        if self._startds.collector_problem:
-            notes.append(self._startds.collector_problem)
-        if any(row["Marked"] is None and row["IdleSeconds"] for row in rows):
-            notes.append("the queue does not say whether an idle job is about to be held")
-        return notes
 
 
 def _has_gpus(ad: Ad) -> bool:

@@ -58,11 +58,11 @@ class RunReplay:
         else:
             times = self._idle_holds(limit)
         found = [Hold(time, is_doubtful, rule.name) for time, is_doubtful in times if time <= self._end]
-        first = min(found, default=None)
-        is_sure = first and any(
-            not it.is_doubtful and it.time <= first.time + self.step_seconds for it in found
-        )
-        return first._replace(is_doubtful=False) if first and is_sure else first
+        if not found:
+            return None
+        first = min(found)
+        is_doubtful = all(it.is_doubtful for it in found if it.time <= first.time + self.step_seconds)
+        return first._replace(is_doubtful=is_doubtful)
 
     def seconds_around(self, time: float) -> tuple[float, float, float]:
         """The GPU-seconds that were used before `time`, used after it, and idle after it."""

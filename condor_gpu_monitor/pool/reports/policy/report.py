@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from condor_gpu_monitor.common.idle_policy import HOLD_SUBCODE, IDLE, INTERACTIVE, RULES, IdleRule
 from condor_gpu_monitor.common.inputs.times import show_duration, show_time
-from condor_gpu_monitor.common.tables.columns import (
-    Column,
-    Row,
-    Table,
-    count_column,
-    duration_column,
-    hours,
-    to_hours,
-)
+from condor_gpu_monitor.common.tables.columns import Column, Row, Table, count_column, hours, to_hours
 from condor_gpu_monitor.pool.ads.classads import Constraint
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.history.reader import JobHistory
@@ -120,10 +112,8 @@ def rehearse(history: JobHistory, limit_sets: Sequence[Limits], exempt: Constrai
         ad = dict(zip(names, run.extra))
         rules = [rule for rule in RULES if rule is not INTERACTIVE]
         if exempt.selects(ad):
-            is_only_interactive = ad["interactivejob"] is True and not exempt.selects(
-                {**ad, "interactivejob": False}
-            )
-            rules = [INTERACTIVE] * is_only_interactive
+            as_batch = {**ad, "interactivejob": False}
+            rules = [INTERACTIVE] if ad["interactivejob"] is True and not exempt.selects(as_batch) else []
         was_held = run.outcome is Outcome.HELD and HOLD_SUBCODE in map(ad.get, _SUBCODES)
         replayed = replay_of(run, was_held)
         for rehearsal in rehearsals:
@@ -131,13 +121,8 @@ def rehearse(history: JobHistory, limit_sets: Sequence[Limits], exempt: Constrai
     return rehearsals
 
 
-def _sums(rows: Iterable[Row], fields: Sequence[str] = _SUMMED[:2]) -> Row:
-    rows = list(rows)
+def _sums(rows: Collection[Row], fields: Sequence[str] = _SUMMED[:2]) -> Row:
     return {field: round(sum(row[field] for row in rows), 9) for field in fields}
-
-
-def _in_words(limits: Limits) -> str:
-    return ", ".join(f"{rule.name} after {show_duration(limit)}" for rule, limit in limits.items())
 
 
 def _holds_table(title: str, rows: Iterable[Row], when_empty: str) -> Table:
@@ -146,21 +131,17 @@ def _holds_table(title: str, rows: Iterable[Row], when_empty: str) -> Table:
         *_JOB,
         Column("Rule", "RULE"),
         Column("HoldTime", "HELD-AT", show_time),
-        duration_column("StepSeconds", "STEP"),
+        Column("StepSeconds", "STEP", show_duration),
         Column("Certain", "CERTAIN", lambda is_certain: "yes" if is_certain else "no"),
         *_HOURS,
         Column("GPUHoursUsedBefore", "USED-BEFORE-H", hours),
     )
-    total = {
-        **dict.fromkeys((column.field for column in columns), []),
-        "JobId": "total",
-        **_sums(ordered, _SUMMED),
-    }
-    return Table(title, columns, ordered, total, when_empty)
+    return Table(title, columns, ordered, {"JobId": "total", **_sums(ordered, _SUMMED)}, when_empty)
 
 
 def jobs_table(rehearsal: Rehearsal) -> Table:
-    title = f"Jobs that the idle policy would have held ({_in_words(rehearsal.limits)})"
+    limits = ", ".join(f"{rule.name} after {show_duration(it)}" for rule, it in rehearsal.limits.items())
+    title = f"Jobs that the idle policy would have held ({limits})"
     return _holds_table(title, rehearsal.held.values(), "It would have held no job.")
 
 
@@ -202,7 +183,7 @@ def limits_table(rehearsals: Iterable[Rehearsal]) -> Table:
         for it in rehearsals
     ]
     columns = (
-        duration_column("HoldAfter", "HOLD-AFTER"),
+        Column("HoldAfter", "HOLD-AFTER", show_duration),
         count_column("Jobs", "JOBS"),
         count_column("JobsUncertain", "UNCERTAIN"),
         count_column("Owners", "OWNERS"),
