@@ -47,11 +47,22 @@ def is_cut_short(run: JobRun) -> bool:
 
 
 def advise(job: Job, known_gpus: Callable[[], KnownGpus]) -> list[Advice]:
-    """All the advice on a job that has run. `known_gpus` is called only if the advice needs the pool's."""
+    """All the advice on a job. `known_gpus` is called only if the advice needs the pool's."""
+    if not job.runs:
+        return [_why_no_run(job)]
     endings = list(on_endings(job, known_gpus))
     advice = [*endings, *_on_hardware(job), *_on_latest_run(job, known_gpus)]
     # A job whose runs ended badly is not called fine.
     return [it for it in advice if not (endings and it.code == "fine")]
+
+
+def _why_no_run(job: Job) -> Advice:
+    if job.skipped:
+        routed = job.fields.routed_to
+        copy = f" Its copy is job {routed}, perhaps on another schedd." if routed else ""
+        return Advice("set-aside", f"Reports leave this ad out: {job.skipped.words}.{copy}")
+    waits = job.gpus and job.status in ("idle", "held", "running")
+    return Advice("no-run", "The job has yet to run on a GPU." if waits else "The job held no GPU.")
 
 
 def _on_latest_run(job: Job, known_gpus: Callable[[], KnownGpus]) -> Iterator[Advice]:

@@ -23,7 +23,7 @@ from condor_gpu_monitor.pool.history.run import JobRun, Outcome
 from condor_gpu_monitor.pool.reports.job.advice import advise
 from condor_gpu_monitor.pool.reports.job.endings import show_signal
 from condor_gpu_monitor.pool.reports.job.job import Job, gpu_seconds
-from condor_gpu_monitor.pool.reports.job.request import Advice, KnownGpus
+from condor_gpu_monitor.pool.reports.job.request import KnownGpus
 from condor_gpu_monitor.pool.reports.usage.report import HOURS_COLUMNS
 
 # By field of the report: its label, and the job attribute that holds it summed over the GPUs.
@@ -75,8 +75,8 @@ def describe_job(job: Job, known_gpus: Callable[[], KnownGpus]) -> JobReport:
         "Policy": job.slot.policy_note if job.slot and runs and job.gpus else None,
         "Runs": [_run_row(job, run) for run in runs],
         "SetAside": job.skipped,
-        "RoutedTo": text(job.fields.routed_to),
-        "Advice": [it.row() for it in (advise(job, known_gpus) if runs else [_why_no_run(job)])],
+        "RoutedTo": job.fields.routed_to,
+        "Advice": [it.row() for it in advise(job, known_gpus)],
     }
     report = JobReport(fields)
     try:
@@ -84,15 +84,6 @@ def describe_job(job: Job, known_gpus: Callable[[], KnownGpus]) -> JobReport:
     except BadTimeline as error:
         report.warnings = [f"the timeline of job {job.key.job_id} {error}, so it is set aside"]
     return report
-
-
-def _why_no_run(job: Job) -> Advice:
-    if job.skipped:
-        routed = text(job.fields.routed_to)
-        copy = f" Its copy is job {routed}, perhaps on another schedd." if routed else ""
-        return Advice("set-aside", f"Reports leave this ad out: {job.skipped.words}.{copy}")
-    waits = job.gpus and job.status in ("idle", "held", "running")
-    return Advice("no-run", "The job has yet to run on a GPU." if waits else "The job held no GPU.")
 
 
 def _timeline(job: Job) -> Timeline | None:
