@@ -19,9 +19,8 @@ from condor_gpu_monitor.pool.allocation.runs import json_rows, load_runs
 from condor_gpu_monitor.pool.allocation.warnings import run_warnings
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.history.reader import JobHistory
+from condor_gpu_monitor.pool.history.run import JobRun
 
-# JSON has no infinity, so this stands for an open end of a period.
-_FOREVER = 1e18
 FEW_LEASES = 100
 _NAME_KEYS: dict[str, Callable[[str], str]] = {
     "owner": owner_key,
@@ -84,15 +83,9 @@ def allocation_table(
         if hasattr(history, "create_runs"):
             has_few_runs = history.create_runs(database, attributes)
         else:
-            history.timelines = True
             has_few_runs = load_runs(database, history.converted_jobs(json_rows, attributes))
         is_small = bool(has_few_runs) and len(leases) < FEW_LEASES
-        if is_small:
-            database.plan_quickly()
-        _set_period(database, "period", period)
-        database.set_variable("is_bounded", "BOOLEAN", period != Period())
-        _create_views(database, "holdings", is_small)
-        dated, has_suspensions = _survey_runs(database, leases, coverage)
+        dated, has_suspensions = _survey_runs(database, leases, coverage, is_small)
         if charges or leases or has_suspensions:
             database.execute_file(__package__, "sql/sharing.sql")
         reservations, certain, crowded = [], None, {}
@@ -120,6 +113,20 @@ def allocation_table(
         )
 
 
+def visit_runs(history: JobHistory, attributes: Sequence[str], visit: Callable[[JobRun], None]) -> None:
+    """Calls `visit` with each run in the period, and gives the coverage the allocation table's warnings."""
+
+    def visited(runs: list[JobRun]) -> bytes:
+        for run in runs:
+            if run.start or history.period == Period():
+                visit(run)
+        return json_rows(runs)
+
+    with temporary_database() as database:
+        is_small = load_runs(database, map(visited, history.converted_jobs(list, attributes)))
+        _survey_runs(database, (), history.coverage, is_small)
+
+
 def _create_views(database: Database, step: str, as_tables: bool) -> None:
     """Runs a step. Few rows are quicker to store once than to plan again in each query that reads them."""
     sql = files(__package__).joinpath(f"sql/{step}.sql").read_text(encoding="utf-8")
@@ -127,8 +134,7 @@ def _create_views(database: Database, step: str, as_tables: bool) -> None:
 
 
 def _set_period(database: Database, name: str, period: Period) -> None:
-    ends = {"since": max(period.since, -_FOREVER), "until": min(period.until, _FOREVER)}
-    database.set_variable(name, "STRUCT(since DOUBLE, until DOUBLE)", ends)
+    database.set_variable(name, "STRUCT(since DOUBLE, until DOUBLE)", period.finite()._asdict())
 
 
 def _certain_period(coverage: Coverage, leases: Sequence[Lease]) -> Period | None:
@@ -174,11 +180,18 @@ def _next_midnight(moment: float) -> float:
     return following if following > moment else moment + 3600  # The clocks went back over midnight.
 
 
-def _survey_runs(database: Database, leases: Sequence[Lease], coverage: Coverage) -> tuple[list[float], bool]:
-    """Reads the runs for their names and for the coverage's warnings.
+def _survey_runs(
+    database: Database, leases: Sequence[Lease], coverage: Coverage, is_small: bool
+) -> tuple[list[float], bool]:
+    """Creates `holdings`, and reads the runs for their names and for the coverage's warnings.
 
     Returns the first and last times at which they held a GPU in the period, and whether any was suspended.
     """
+    if is_small:
+        database.plan_quickly()
+    _set_period(database, "period", coverage.period)
+    database.set_variable("is_bounded", "BOOLEAN", coverage.period != Period())
+    _create_views(database, "holdings", is_small)
     [(first_run, since, until, has_suspensions, undated, in_ads, submitters)] = database.rows(
         """SELECT min(started), min(since), max(until), bool_or(has_suspensions),
             (SELECT count(*) FROM runs WHERE started = 0 AND position = 0 AND getvariable('is_bounded')),

@@ -113,16 +113,12 @@ class ArchiveHistory(JobHistory):
         parts = [it for it in self.archive.parts("ads", self.period) if lacking & set(it.attribute_lists)]
         query = "FROM {} WHERE list_contains({}, ad_attribute_list) AND {} LIMIT 1".format
         if parts and self.archive.database.rows(
-            query(self.archive.scan("ads", parts), sorted(lacking), _IN_PERIOD), *self._ends()
+            query(self.archive.scan("ads", parts), sorted(lacking), _IN_PERIOD), *self.period.finite()
         ):
             raise UserError(
                 f"the archive does not keep the attribute {name} for all these jobs. Add it to {KNOB} and "
                 f'load the history files again, or give --no-archive. Text needs quotes: "{name}"'
             )
-
-    def _ends(self) -> list[float]:
-        """The parameters of `_IN_PERIOD`."""
-        return [min(max(end, -1e18), 1e18) for end in self.period]
 
     def _choose_jobs(self, scan: str, names: Sequence[str], constraint: Constraint | None = None) -> None:
         """Creates the table `chosen_jobs`: whether each job is selected, and its named attributes."""
@@ -155,7 +151,7 @@ class ArchiveHistory(JobHistory):
         query = (
             f"SELECT ad_skipped, count(*) FROM {ads} WHERE ad_skipped NOTNULL AND {selected} AND {_IN_PERIOD}"
         )
-        for reason, count in self.archive.database.rows(f"{query} GROUP BY ALL", *self._ends()):
+        for reason, count in self.archive.database.rows(f"{query} GROUP BY ALL", *self.period.finite()):
             self.coverage.skipped[SkipReason(reason)] += count
 
     def _add_coverage(self) -> None:

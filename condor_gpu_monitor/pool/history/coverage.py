@@ -29,6 +29,10 @@ class Period(NamedTuple):
         """The seconds from `start` to `end` that are within the period."""
         return max(min(end, self.until) - max(start, self.since), 0)
 
+    def finite(self) -> Period:
+        """The period with a far date for each open end, since JSON has no infinity."""
+        return Period(*(min(max(end, -1e18), 1e18) for end in self))
+
 
 class _Mark(NamedTuple):
     time: float

@@ -40,7 +40,7 @@ _decode_job_ad = msgspec.json.Decoder(JobAd).decode
 
 
 class JobAdParser(AdParser):
-    """Reads the attributes of `JobAd` that are `wanted`, and the `extra` ones, which a caller reads itself."""
+    """Reads the `wanted` attributes for a `JobAd`, and the `extra` ones, which its caller reads itself."""
 
     def __init__(self, wanted: Iterable[str], extra: Collection[str]) -> None:
         super().__init__([*wanted, *extra])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 
 from condor_gpu_monitor.common.attributes.reading import read
 from condor_gpu_monitor.common.errors import UserError
@@ -15,7 +15,6 @@ from condor_gpu_monitor.pool.history.coverage import Coverage, Period, SourceSta
 from condor_gpu_monitor.pool.history.files import BATCH_ADS, file_ads, file_records
 from condor_gpu_monitor.pool.history.formats import JobAdParser
 from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, SOURCE_ATTRIBUTES, JobAd
-from condor_gpu_monitor.pool.history.notes import RunNotes, is_unknown_slice
 from condor_gpu_monitor.pool.history.records import Record, read_record
 from condor_gpu_monitor.pool.history.run import JobRun, schedd_of
 from condor_gpu_monitor.pool.history.runs import Converted, Keyed, each_job_once, keyed
@@ -36,41 +35,14 @@ class JobHistory:
             constraint,
         )
         self.coverage = Coverage(period)
-        self.timelines = False  # whether runs have their `timeline`
-
-    def runs(self, extra: Sequence[str] = ()) -> Iterator[JobRun]:
-        """Each run that touches the period, once. Those that the options leave out aren't `selected`.
-
-        Each run's `extra` has the values of the job attributes named here.
-        """
-        coverage = self.coverage
-        bounded = self.period != Period()
-        undated, notes = 0, RunNotes(self.period)
-        groups: dict[str, str] = {}
-        for run in chain.from_iterable(self.converted_jobs(list, extra)):
-            if not run.start:
-                undated += 1
-                if bounded:
-                    continue
-            elif run.start < coverage.first_run:
-                coverage.first_run = run.start
-            is_odd = run.reason or run.after_update or run.by_dates or run.suspended
-            if (is_odd or is_unknown_slice(run.devices[0])) and run.selected:
-                notes.add(run)
-            # HTCondor's groups have no case.
-            if run.group and (group := groups.setdefault(run.group.lower(), run.group)) != run.group:
-                run = run._replace(group=group)
-            yield run
-        if undated and bounded:
-            coverage.gaps.append(f"{undated} run(s) have no dates, and are left out")
-        coverage.notes += notes.sentences()
 
     def converted_jobs(
         self, convert: Callable[[Iterable[JobRun]], Converted], extra: Sequence[str] = ()
     ) -> Iterator[Converted]:
         """What `convert` makes of each job's runs that touch the period or have no dates.
 
-        Several processes may call it. Each run's `extra` has the values of the job attributes named here.
+        Several processes may call it. Runs that the options leave out aren't `selected`, and each run's
+        `extra` has the values of the job attributes named here.
         """
         since, until = self.period
 
@@ -79,13 +51,14 @@ class JobHistory:
 
         names = [name.lower() for name in extra]
         theirs = [*names, *(self.constraint.attributes if self.constraint else ())]
-        ours = SOURCE_ATTRIBUTES if self.timelines else ATTRIBUTES
         chosen = convert if self.period == Period() else in_period
         to_records = partial(self._to_records, extra=names, convert=chosen)
         if self.files:
-            records = file_records(self.files, JobAdParser(ours, theirs), self.coverage, to_records)
+            records = file_records(
+                self.files, JobAdParser(SOURCE_ATTRIBUTES, theirs), self.coverage, to_records
+            )
         else:
-            records = to_records(self.gpu_job_ads(_union(theirs, ours), names), self.coverage)
+            records = to_records(self.gpu_job_ads(_union(theirs, SOURCE_ATTRIBUTES), names), self.coverage)
         yield from each_job_once(records, chosen, self.coverage.skipped)
         self.finish()
 

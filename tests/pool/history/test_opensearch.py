@@ -84,8 +84,7 @@ def test_an_index_gives_the_runs_of_the_history_that_filled_it(server, command, 
         for name in "1.0", "2.0", "3.0":
             pool.history(name)
         history = JobHistory([str(pool.path(path)) for path in FILES.values()], NoPool(None), Period())
-        history.timelines = True
-        expected = in_order(history.runs())
+        expected = in_order(run for of_job in history.converted_jobs(list) for run in of_job)
         pool.write(
             "/tmp/fields.json",
             pool.run("condor_gpu_monitor", "configure", "--show", "adstash-fields.json").stdout,

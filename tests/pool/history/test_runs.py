@@ -21,8 +21,7 @@ VACATED = {"LastVacateTime": END, "ExitCode": None, "ExitBySignal": True, "ExitS
 def runs(command):
     def read(*ads):
         history = JobHistory([command.file(list(ads))], Pool(None), Period())
-        history.timelines = True
-        return list(history.runs())
+        return [run for of_job in history.converted_jobs(list) for run in of_job]
 
     return read
 

@@ -9,6 +9,7 @@ from condor_gpu_monitor.common.idle_policy import HOLD_SUBCODE, IDLE, INTERACTIV
 from condor_gpu_monitor.common.inputs.times import show_duration, show_time
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table, count_column, hours, to_hours
 from condor_gpu_monitor.pool.ads.classads import Constraint
+from condor_gpu_monitor.pool.allocation.table import visit_runs
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.history.reader import JobHistory
 from condor_gpu_monitor.pool.history.run import JobRun, Outcome
@@ -104,11 +105,11 @@ def rehearse(history: JobHistory, limit_sets: Sequence[Limits], exempt: Constrai
     rehearsals = [Rehearsal(limits, history.period) for limits in limit_sets]
     shortest = min(limit for limits in limit_sets for limit in limits.values())
     names = sorted({*map(str.lower, exempt.references), "interactivejob", *_SUBCODES})
-    history.timelines = True
-    for run in history.runs(names):
+
+    def add(run: JobRun) -> None:
         # The policy never holds a job that asked for no GPU. A run's seconds are rounded down.
         if not (run.selected and run.requested and run.seconds + 1 >= shortest):
-            continue
+            return
         ad = dict(zip(names, run.extra))
         rules = [rule for rule in RULES if rule is not INTERACTIVE]
         if exempt.selects(ad):
@@ -118,6 +119,8 @@ def rehearse(history: JobHistory, limit_sets: Sequence[Limits], exempt: Constrai
         replayed = replay_of(run, was_held)
         for rehearsal in rehearsals:
             rehearsal.add(run, replayed, rules)
+
+    visit_runs(history, names, add)
     return rehearsals
 
 
