@@ -11,6 +11,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+import msgspec
+
 from condor_gpu_monitor.common.attributes import declared
 from condor_gpu_monitor.common.attributes.reading import Detail, number
 from condor_gpu_monitor.pool.ads.classads import UNEVALUATED, Ad, AdParser
@@ -23,6 +25,7 @@ _NOT_TEXT = {
     *(it.key for it in declared.JOB_ATTRIBUTES if it.type in (declared.REAL, declared.INTEGER)),
 }
 _MILLISECONDS = 1e12  # in 2001, where seconds would be in the year 33658
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _CUT = "..."  # An older condor_adstash ends text so after 256 characters.
 
 
@@ -30,7 +33,10 @@ def ad_from_document(document: dict[str, Any], parser: AdParser) -> Ad:
     """`document` is an ad's fields, or a search hit that has them under `_source`."""
     if isinstance(document.get("_source"), dict):
         document = document["_source"]
-    ad = parser.from_json(document)
+    try:
+        ad = parser.from_json(_without_surrogates(document))
+    except RecursionError:
+        return {}
     for name, value in list(ad.items()):
         if type(value) is str:
             if name in _NOT_TEXT:
@@ -55,6 +61,15 @@ def ad_from_document(document: dict[str, Any], parser: AdParser) -> Ad:
         if members:
             ad[_DETAIL] = members
     return ad
+
+
+def _without_surrogates(document: dict[str, Any]) -> Any:
+    """Replaces each half of a surrogate pair, as which Python's exporters write a byte that isn't UTF-8."""
+    try:
+        msgspec.json.encode(document)
+    except UnicodeEncodeError:
+        return json.loads(_SURROGATE.sub("\ufffd", json.dumps(document, ensure_ascii=False)))
+    return document
 
 
 def _parsed(text: str) -> Any:

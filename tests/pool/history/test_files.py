@@ -16,9 +16,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from condor_gpu_monitor.common.attributes.reading import read
 from condor_gpu_monitor.pool.ads import classads
 from condor_gpu_monitor.pool.ads.classads import AdParser, from_classad
 from condor_gpu_monitor.pool.history import files as history_files
+from condor_gpu_monitor.pool.history.formats import JobAdParser
+from condor_gpu_monitor.pool.history.job_ad import SOURCE_ATTRIBUTES, JobAd
 from tests.pool.reports.ads import as_json, job, long, native, restarted, stock
 
 
@@ -219,6 +222,8 @@ def test_large_files_read_in_chunks_give_the_same(command, monkeypatch, form):
     files = command.file(form(ads)), command.file(gzip.compress(native(ads[100:]).encode()), "copy.gz")
     result = command("report", "usage", "--json", "--history-file", *files)
     assert result.by("Owner") == {**EXPECTED, "user3": (300, 150, 150, 0)} and "warning" not in result.err
+    runs = command("report", "runs", "--json", "--history-file", *files).json
+    assert sorted(run["GPUs"] for run in runs) == [1] * 303 + [2]
     refused = command("report", "usage", "--history-file", *files, command.file("nonsense", "other"))
     assert refused.code == 1 and "other is not a history file" in refused.err
 
@@ -284,6 +289,41 @@ def test_an_ad_that_differs_from_the_usual_layout_in_one_line(monkeypatch, line,
         assert before == parser.from_text("\n" + "\n".join(usual)) and before["clusterid"] == 3
         ad = parser.from_text("\n" + "\n".join([*usual[:place], line, *usual[place + 1 :]]))
         assert ad == {**expected, **({} if usual[place] == "ClusterId = 3" else {"clusterid": 3})}
+
+
+ODD_VALUES = "undefined", "error", "true", "-1", "0.25", "1 + 1", '"Machine"', '"a; b = c"', "{ 1,2 }"
+ODD_LINES = [
+    *(f"{name} = {value}" for name in ("GPUsCoverageUsage", "RequestGPUs", "MyType") for value in ODD_VALUES),
+    *(f"GPUsDetailUsage = [ Start = {value}; Devices = {{ [ Id = {value} ] }} ]" for value in ODD_VALUES),
+    "GPUsCoverageUsage = null",
+]
+
+
+@pytest.mark.parametrize("line", ODD_LINES)
+def test_a_known_layout_gives_the_job_that_classad2_reads(monkeypatch, line):
+    monkeypatch.setattr(classads, "MISSES_PER_LAYOUT", 1)
+    usual = "\n" + native([job(1, MyType="Job")]).rpartition("\n***")[0]
+    odd = re.sub(rf"(?m)^{line.split()[0]} = .*", lambda _: line, usual)
+    assert odd != usual
+    parser = JobAdParser(SOURCE_ATTRIBUTES, ())
+    for record in usual, usual, odd, odd, usual:
+        found = parser.job_from_text(record)
+        expected = read(
+            from_classad(classad2.parseOne(record, classad2.ParserType.Old), parser.wanted), JobAd
+        )
+        assert (found if isinstance(found, JobAd) else read(found, JobAd)) == expected
+    assert isinstance(found, JobAd)
+
+
+def test_a_nested_name_in_quotes_cannot_change_the_owner():
+    record = """\nClusterId = 1\nOwner = "a"\nGPUsDetailUsage = [ 'x":1},"owner":"b","y":{"z' = 1 ]"""
+    assert AdParser(SOURCE_ATTRIBUTES).from_text(record)["owner"] == "a"
+
+
+def test_half_a_surrogate_pair_in_json_is_an_unknown_character(command):
+    file = command.file(json.dumps([job(1, "user\udce9"), job(2, "user\U0001f600")]))
+    owners = command("report", "usage", "--json", "--history-file", file).by("Owner", "Runs")
+    assert owners == {"user\ufffd": (1,), "user\U0001f600": (1,)}
 
 
 def test_a_name_that_is_not_utf_8_spoils_only_its_own_value():
