@@ -37,7 +37,7 @@ class Database:
         import duckdb
 
         settings: dict[str, Any] = {
-            "threads": min(len(os.sched_getaffinity(0)), MOST_THREADS),
+            "threads": _threads(),
             "memory_limit": f"{self._mebibytes}MiB",
             "temp_directory": os.path.join(self.folder, "spill"),
             "preserve_insertion_order": False,
@@ -55,6 +55,13 @@ class Database:
         """Leaves out the threads and optimizers that cost a query on few rows more time than they save."""
         names = {name for (name,) in self.rows("FROM duckdb_optimizers()")} - _NEEDED_OPTIMIZERS
         self.execute(f"SET threads = 1; SET disabled_optimizers = '{','.join(names)}'")
+
+    @contextmanager
+    def one_thread(self) -> Iterator[None]:
+        """Within it, statements take less CPU time in all, for when the other cores have work of their own."""
+        self.execute("SET threads = 1")
+        yield
+        self.execute(f"SET threads = {_threads()}")
 
     def execute(self, sql: str, *parameters: Any) -> None:
         """Runs the statements. One that can't spill enough to stay within the memory limit gets more."""
@@ -137,6 +144,10 @@ def temporary_database() -> Iterator[Database]:
         except OSError as error:
             raise no_room(error.strerror) from None
         yield Database(folder, cleanup)
+
+
+def _threads() -> int:
+    return min(len(os.sched_getaffinity(0)), MOST_THREADS)
 
 
 def quoted(text: str) -> str:

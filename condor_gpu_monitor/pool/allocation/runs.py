@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
@@ -26,7 +27,11 @@ _PARQUET = "ROW_GROUP_SIZE 16384, WRITE_BLOOM_FILTER false"
 _encode_lines = json.Encoder().encode_lines
 
 
-class RunRow(Struct, gc=False):
+# Names would be half of the JSON, so each column goes by its number there.
+_JSON_NAMES: defaultdict[str, str] = defaultdict(map(str, count()).__next__)
+
+
+class RunRow(Struct, gc=False, rename=_JSON_NAMES.__getitem__):
     """The columns of `runs`. Dates are Unix times, and durations are seconds. `JobRun` explains the rest."""
 
     run: int  # the same in all rows of one run
@@ -99,7 +104,7 @@ def load_runs(database: Database, jobs: Iterator[bytes]) -> bool:
         database.execute(f"CREATE TABLE runs AS FROM {next(scans, NO_RUNS)}")
         return True
     # DuckDB compresses one file while the next is written.
-    with ThreadPoolExecutor(1) as beside:
+    with database.one_thread(), ThreadPoolExecutor(1) as beside:
         copying = None
         for number, scan in enumerate(scans):
             if copying:
@@ -116,7 +121,13 @@ def load_runs(database: Database, jobs: Iterator[bytes]) -> bool:
 def _json_files(database: Database, jobs: Iterator[bytes]) -> Iterator[str]:
     """Writes the jobs' rows to two files by turns, and yields the table function for each when it is full."""
     for name, job in zip(cycle(("runs-a", "runs-b")), jobs):
-        yield database.json_scan(name, chain([job], islice(jobs, JOBS_PER_FILE - 1)), COLUMNS)
+        yield json_scan(database, name, chain([job], islice(jobs, JOBS_PER_FILE - 1)))
+
+
+def json_scan(database: Database, name: str, lines: Iterable[bytes]) -> str:
+    """Writes `RunRow`s in JSON to the temporary file `name`, and returns the SQL that reads them."""
+    scan = database.json_scan(name, lines, dict(zip(RunRow.__struct_encode_fields__, COLUMNS.values())))
+    return f"{scan} AS runs({', '.join(COLUMNS)})"
 
 
 def json_rows(runs: Iterable[JobRun]) -> bytes:

@@ -18,7 +18,7 @@ from condor_gpu_monitor.common.attributes.reading import read
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.allocation.database import Database
-from condor_gpu_monitor.pool.allocation.runs import COLUMNS, run_rows
+from condor_gpu_monitor.pool.allocation.runs import COLUMNS, json_scan, run_rows
 from condor_gpu_monitor.pool.archive.manifest import Part
 from condor_gpu_monitor.pool.archive.store import Archive
 from condor_gpu_monitor.pool.history.job_ad import FINISHED, QUEUED, SOURCE_ATTRIBUTES, JobAd, source_values
@@ -248,7 +248,7 @@ class JobWriter:
             own.sort(key=lambda it: it.head.recorded)
             heads = [it.head for it in own]
             own_runs = [run for job in dict.fromkeys(head.job for head in heads) for run in runs.get(job, ())]
-            rows = self._database.json_scan("runs", map(json.encode, run_rows(own_runs)), COLUMNS)
+            rows = json_scan(self._database, "runs", map(json.encode, run_rows(own_runs)))
             dates = [_submitted(name) for head in heads for name in head[:2] if name]
             self.archive.add_part(
                 {
