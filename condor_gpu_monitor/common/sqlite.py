@@ -20,6 +20,8 @@ from condor_gpu_monitor.common.host import files, users
 # The statements at index N take a database from format N to N + 1. Released ones never change.
 Migrations = Sequence[Sequence[str]]
 SIDE_FILES = "-journal", "-wal", "-shm"
+# Enough for all that the monitor repeats. By default it would keep every statement of a migration, at 4 KiB.
+_CACHED_STATEMENTS = 32
 
 
 def open_database(
@@ -186,7 +188,12 @@ def _connect(path: str, options: str, timeout: float) -> sqlite3.Connection:
     escaped = "".join(f"%{byte:02x}" for byte in os.fsencode(os.path.abspath(path)))
     kind = sqlite3.Connection if options == "mode=rw" else _Reader
     return sqlite3.connect(
-        f"file:{escaped}?{options}", timeout=timeout, isolation_level=None, factory=kind, uri=True
+        f"file:{escaped}?{options}",
+        timeout=timeout,
+        isolation_level=None,
+        factory=kind,
+        cached_statements=_CACHED_STATEMENTS,
+        uri=True,
     )
 
 
