@@ -20,7 +20,8 @@ CPU_TARGET, MEMORY_TARGET, MEMORY_TARGET_WITH_COURIER = 0.3, 40, 50
 EXPORTER = "http://127.0.0.1:15050/metrics"
 LEGEND = """\
 CPU: percent of a core, without the driver's. Driver CPU: the same, inside the simulated library.
-Lock: percent of the time for which its calls held the driver's lock. RSS and PSS: MiB, in all."""
+Lock: percent of the time for which its calls held the driver's lock. RSS and PSS: MiB, in all.
+Anon: the part of RSS that no file backs. The rest varies with the page cache."""
 
 
 class Subject(NamedTuple):
@@ -40,6 +41,7 @@ class Result(NamedTuple):
     calls: float
     rss: float
     pss: float
+    anonymous: float
     updates: object
     accuracy: str
 
@@ -113,7 +115,8 @@ def measure(make_node, find_subjects, seconds, age, latency, sleeps):
                 assert scrape(pool)
         after, elapsed = counts(), time.monotonic() - began
         sizes = [
-            [sum(memory_mib(proc, pid, kind) for pid in s.pids) for kind in ("Rss", "Pss")] for s in subjects
+            [sum(memory_mib(proc, pid, kind) for pid in s.pids) for kind in ("Rss", "Pss", "Anonymous")]
+            for s in subjects
         ]
         updates = pool.collector_updates() - updates
         pool.write("/sim/end", "")
@@ -137,6 +140,7 @@ ROWS = {
 MORE_ROWS = {
     "25-flat": (partial(nodes.whole, "25-flat"), ours),
     "released-25": (partial(nodes.whole, "25-nested", released=True), ours),
+    "released-23.9": (partial(nodes.whole, "23.9", released=True), ours),
     "crowded": (partial(nodes.whole, "25-nested", bystanders=3000), ours),
     "80": (partial(nodes.whole, "25-nested", 80), ours),
     "peers-80": (partial(nodes.whole, "25-nested", 80, monitor=False), peers),
@@ -173,13 +177,14 @@ def main():
         "Calls/s",
         "RSS",
         "PSS",
+        "Anon",
         "Updates",
         "Figures",
     )
-    forms = "", "", "", ".3f", ".3f", ".2f", ".0f", ".1f", ".1f", "", ""
+    forms = "", "", "", ".3f", ".3f", ".2f", ".0f", ".1f", ".1f", ".1f", "", ""
     print(f"Steady jobs on simulated GPUs, measured for {options.seconds} s from an age of {options.age} s")
     print(
-        format_table(header, [list(map(format, result, forms)) for _, result in results], right=range(3, 10))
+        format_table(header, [list(map(format, result, forms)) for _, result in results], right=range(3, 11))
     )
     print(LEGEND)
     verdicts = [verdict(result) for row, result in results if row in ROWS_WITH_TARGETS]
