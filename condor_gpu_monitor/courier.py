@@ -17,11 +17,12 @@ The answer is the pid and 0 or an errno.
 
 from __future__ import annotations
 
+# The modules around these two would add 1 MiB.
+import _signal as signal  # type: ignore[import-not-found]
+import _socket as socket
 import errno
 import os
 import select
-import signal
-import socket
 import stat
 import sys
 import time
@@ -272,7 +273,7 @@ def _serve(listener: socket.socket, execute: str, monitor: int) -> None:
                 if connection is listener:
                     if os.stat(__file__).st_ctime_ns != installed:
                         return
-                    connection = listener.accept()[0]
+                    connection = socket.socket(fileno=listener._accept()[0])  # type: ignore[attr-defined]
                     connections.append(connection)
                     if _peer_uid(connection) != monitor:
                         raise _error(errno.EPERM)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from condor_gpu_monitor import __version__
 from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.host import imports
 from condor_gpu_monitor.common.host.system import IS_WINDOWS
 
 if TYPE_CHECKING:
@@ -96,6 +97,8 @@ def make_parser(offered: Iterable[str], loaded: Container[str]) -> argparse.Argu
 
 def _dispatch(argv: list[str]) -> int:
     if not argv:
+        # `subprocess` imports it for text mode, which the resident monitor doesn't use.
+        imports.defer("locale")
         from condor_gpu_monitor.node.monitor.start import run_without_arguments
 
         return run_without_arguments()

@@ -13,11 +13,9 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from importlib import import_module
-from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
-from condor_gpu_monitor.common.host import clock, pipes, signals
+from condor_gpu_monitor.common.host import clock, imports, pipes, signals
 from condor_gpu_monitor.common.settings import Settings
 from condor_gpu_monitor.node import devices
 from condor_gpu_monitor.node.devices.protocol import forget_heartbeat, last_heartbeat
@@ -160,18 +158,6 @@ def _start_thread(work: Callable[[], None]) -> None:
     threading.Thread(target=run, daemon=True).start()
 
 
-def _defer_ctypes_util() -> None:
-    """Put off the import of ctypes.util, which pynvml never calls and which takes 2 MiB."""
-
-    def find_library(name: str) -> Any:
-        if sys.modules.get("ctypes.util") is stand_in:
-            del sys.modules["ctypes.util"]
-        return import_module("ctypes.util").find_library(name)
-
-    stand_in = sys.modules["ctypes.util"] = ModuleType("ctypes.util")
-    vars(stand_in)["find_library"] = find_library
-
-
 def main(requests: int, alarm: int, reports: int) -> NoReturn:
     # A signal to the whole process group is for the monitor, whose end is ours.
     for number in signal.SIGTERM, *signals.QUIT, *signals.HANG_UP:
@@ -179,7 +165,10 @@ def main(requests: int, alarm: int, reports: int) -> NoReturn:
     faulthandler.enable()
     for descriptor in requests, alarm, reports:
         os.set_inheritable(descriptor, False)
-    _defer_ctypes_util()
+    # pynvml and ctypes import these, which take over 2 MiB, and seldom or never call them.
+    imports.defer("ctypes.util", "find_library")
+    imports.defer("sysconfig")
+    imports.defer("warnings")
     receiver = Receiver(requests)
     messages: list[Any] = []
     try:

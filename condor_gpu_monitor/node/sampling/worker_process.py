@@ -12,7 +12,8 @@ from condor_gpu_monitor.common.host import pipes
 from condor_gpu_monitor.common.host.python import start_with_pipes
 from condor_gpu_monitor.node.sampling.messages import Receiver, send
 
-# Without `site`, the worker starts faster and smaller.
+# Without `site` and tracebacks' columns, the worker starts faster and smaller.
+_OPTIONS = "-I", "-S", "-X", "no_debug_ranges"
 _START = (
     "import sys; sys.path[:] = sys.argv[4:]; from condor_gpu_monitor.node.sampling.worker import main; "
     "from condor_gpu_monitor.common.host.pipes import inherited; main(*map(inherited, sys.argv[1:4]))"
@@ -30,7 +31,7 @@ class WorkerProcess:
         paths = [os.path.dirname(condor_gpu_monitor.__path__[0]), *filter(None, sys.path[1:])]
         try:
             self._child = start_with_pipes(
-                lambda names: ["-I", "-S", "-c", _START, *names, *paths], passed, their_stderr
+                lambda names: [*_OPTIONS, "-c", _START, *names, *paths], passed, their_stderr
             )
         except OSError:
             self._close_pipes()

@@ -5,11 +5,12 @@ Each job has its ads in its folder, and its starter's log names its processes.
 
 from __future__ import annotations
 
+import _socket as socket  # The module around it would take 200 KiB.
 import os
 import re
-import socket
 import stat
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 from condor_gpu_monitor import courier
@@ -92,7 +93,7 @@ def parse_log(text: str, starter: int, written: float) -> dict[str, Any]:
 def _ask_courier(path: str, starter: int) -> list[str]:
     """The texts of a job's `.machine.ad` and `.job.ad`. They are empty where the courier can't tell."""
     try:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        with closing(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)) as connection:
             connection.settimeout(_COURIER_SECONDS)
             connection.connect(path)
             connection.send(b"%d ads\n" % starter)

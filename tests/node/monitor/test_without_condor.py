@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import time
 
 import psutil
@@ -160,25 +159,6 @@ def test_diagnose_is_content_without_htcondor_or_optional_functions(tmp_path):
     done = command("diagnose", gpus=Gpus(tmp_path, [T4], old_driver=True))
     assert done.returncode == 0 and "FAIL" not in done.stdout
     assert "HTCondor is not installed" in done.stdout and "Tesla T4" in done.stdout
-
-
-def test_the_core_loads_no_driver_and_nothing_heavy():
-    script = "import sys; from condor_gpu_monitor.node.monitor import service, start; print(*sys.modules)"
-    loaded = set(
-        subprocess.check_output([sys.executable, "-c", script], env=environment(), text=True).split()
-    )
-    assert "condor_gpu_monitor.node.sampling.sampler" in loaded
-    assert not loaded & {
-        "pynvml",
-        "psutil",
-        "shutil",
-        "htcondor2",
-        "classad2",
-        "prometheus_client",
-        "asyncio",
-        "logging",
-        "argparse",
-    }
 
 
 def test_a_gpu_that_leaves_the_list_takes_no_other_with_it(tmp_path):

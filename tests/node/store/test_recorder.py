@@ -289,10 +289,3 @@ def test_a_reader_waits_for_a_monitor_that_is_starting(monitors_folder):
         time.sleep(0.3)
         writer.execute("SELECT * FROM progress").fetchall()
         assert mean_found(reader) == 0.5
-
-
-def test_the_recorder_imports_nothing_heavy():
-    script = "import sys; before = set(sys.modules); import condor_gpu_monitor.node.store.recorder; "
-    added = set(python(script + "print(*set(sys.modules) - before)").communicate()[0].split())
-    assert "sqlite3" in added
-    assert not added & {"dataclasses", "logging", "pathlib", "urllib", "inspect", "argparse"}

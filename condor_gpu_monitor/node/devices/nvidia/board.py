@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -86,8 +85,10 @@ class NvmlBoard:
             fault = error if isinstance(error, DeviceError) else device_error(error)
             if self._events:
                 # The Xid that announces a lost GPU may come only once it is lost.
-                with contextlib.suppress(DeviceError):
+                try:  # noqa: SIM105 (contextlib would take 150 KiB)
                     self._events.poll()
+                except DeviceError:
+                    pass
                 fault.xids = self._take_xids()
             raise fault from None
         return readings

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from typing import TYPE_CHECKING
 
@@ -69,10 +68,13 @@ def _has_nvidia_gpu(sysfs: str) -> bool:
     """Whether the PCI bus has an NVIDIA GPU, with or without a driver."""
     bus = os.path.join(sysfs, "bus/pci/devices")
     for address in os.listdir(bus) if os.path.isdir(bus) else ():
-        with contextlib.suppress(OSError), open(os.path.join(bus, address, "modalias")) as file:
-            alias = file.read()
-            if alias.startswith("pci:v000010DE") and "bc03" in alias:
-                return True
+        try:
+            with open(os.path.join(bus, address, "modalias")) as file:
+                alias = file.read()
+        except OSError:
+            continue
+        if alias.startswith("pci:v000010DE") and "bc03" in alias:
+            return True
     return False
 
 

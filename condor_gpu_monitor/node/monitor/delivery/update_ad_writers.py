@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import _socket as socket  # The module around it would take 200 KiB.
 import errno
 import os
-import socket
+from contextlib import closing
 
 from condor_gpu_monitor.common.host import clock
 from condor_gpu_monitor.node.monitor.delivery.states import Route
@@ -79,6 +80,10 @@ class DirectWriter(UpdateAdWriter):
             self._note(starter, 0, "")
 
 
+def _new_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+
+
 class CourierWriter(UpdateAdWriter):
     """Appends through the courier. While that is missing or silent, the log has the problem "courier"."""
 
@@ -115,7 +120,7 @@ class CourierWriter(UpdateAdWriter):
 
     def _connect(self) -> None:
         self._loop.cancel("courier")
-        connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        connection = _new_socket()
         try:
             connection.connect(self._path)
         except OSError as error:
@@ -168,7 +173,7 @@ class CourierWriter(UpdateAdWriter):
 
     def close(self) -> None:
         """Connect once more, which continues a courier that was stopped, so that the master can end it."""
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as connection:
+        with closing(_new_socket()) as connection:
             connection.connect_ex(self._path)
 
 

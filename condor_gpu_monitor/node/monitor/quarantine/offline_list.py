@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import _socket as socket  # The module around it would take 200 KiB.
 import os
 import re
-import socket
 import time
 from collections.abc import Sequence
+from contextlib import closing
 
 from condor_gpu_monitor import courier
 from condor_gpu_monitor.common.host import proc
@@ -121,7 +122,7 @@ class OfflineList:
                 f"the quarantine needs the courier, which {self._config.place('GPU_MONITOR_COURIER')} "
                 "declines: remove GPU_MONITOR_COURIER there, then run condor_reconfig"
             )
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        with closing(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)) as connection:
             connection.settimeout(self._seconds)
             try:
                 connection.connect(self._config.courier_socket)
