@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,7 +59,7 @@ class Database:
 
     @contextmanager
     def one_thread(self) -> Iterator[None]:
-        """Within it, statements take less CPU time in all, for when the other cores have work of their own."""
+        """Within it, statements take less CPU time in all, and leave the other cores to other work."""
         self.execute("SET threads = 1")
         yield
         self.execute(f"SET threads = {_threads()}")
@@ -117,10 +118,11 @@ class Database:
 
     def json_scan(self, name: str, lines: Iterable[bytes], columns: Mapping[str, str]) -> str:
         """Writes lines of JSON to the temporary file `name`, and returns the table function that reads it."""
-        path = os.path.join(self.folder, f"{name}.json")
+        path, remaining = os.path.join(self.folder, f"{name}.json"), iter(lines)
         try:
-            with open(path, "wb", buffering=1 << 18) as file:
-                file.writelines(line + b"\n" for line in lines)
+            with open(path, "wb") as file:
+                while batch := list(islice(remaining, 100)):
+                    file.write(b"\n".join([*batch, b""]))
         except OSError as error:
             raise no_room(error.strerror) from None
         return f"read_json({quoted(path)}, format = 'newline_delimited', columns = {dict(columns)})"

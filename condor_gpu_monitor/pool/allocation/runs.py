@@ -24,14 +24,14 @@ FEW_JOBS = 1000
 JOBS_PER_FILE = 25_000
 _PARQUET = "ROW_GROUP_SIZE 16384, WRITE_BLOOM_FILTER false"
 
-_encode_lines = json.Encoder().encode_lines
+encode_rows = json.Encoder().encode_lines
 
 
 # Names would be half of the JSON, so each column goes by its number there.
 _JSON_NAMES: defaultdict[str, str] = defaultdict(map(str, count()).__next__)
 
 
-class RunRow(Struct, gc=False, rename=_JSON_NAMES.__getitem__):
+class RunRow(Struct, gc=False, omit_defaults=True, rename=_JSON_NAMES.__getitem__):
     """The columns of `runs`. Dates are Unix times, and durations are seconds. `JobRun` explains the rest."""
 
     run: int  # the same in all rows of one run
@@ -43,51 +43,52 @@ class RunRow(Struct, gc=False, rename=_JSON_NAMES.__getitem__):
     submitter: str | None  # the owner with a domain
     acct_group: str | None
     project: str | None
-    selected: bool
-    attributes: list[str] | None  # the values of the job attributes that were asked for, each as JSON
     submitted: float | None
-    number: int
-    stands_for: int
     wait: float | None
     outcome: str | None
-    remote_pool: str | None
     machine: str | None
     started: float  # 0 if the ad has no dates
     ended: float
     run_seconds: float
     run_committed: float
-    run_suspended: float
     run_measured: float
-    run_without_energy: float
     run_gpus: float
     requested: float
-    reason: str | None
-    by_dates: bool
-    after_update: float
-    extended: bool
     backfill: bool
     run_average: float | None  # per GPU, as are all averages here
     busiest_average: float | None
     run_sm_average: float | None
-    idle_at_end: float
     figures_start: float | None
     timeline: str | None  # start,seconds,width,averages,parts of GPUsTimelineUsage; empty if it is bad
-    # The rest is of this device.
+    # These are of this device.
     device: str | None  # tells it from every other in the pool
     gpu: str | None  # as `--by gpu` names it
     gpu_id: str | None
     uuid: str | None
     model: str | None
-    profile: str | None
-    share: float  # of the board
-    part: float  # of the device, which may be a slice
-    gpus: float  # 1, unless the ad doesn't list the run's devices
-    surplus: float  # the part of it that the job neither asked for nor used; see `surplus_parts`
     average: float | None
     sm_average: float | None
     memory: float | None  # MiB
     memory_total: float | None
     run_joules: float
+    profile: str | None = None
+    share: float = 1  # of the board
+    part: float = 1  # of the device, which may be a slice
+    gpus: float = 1  # unless the ad doesn't list the run's devices
+    surplus: float = 0  # the part of it that the job neither asked for nor used; see `surplus_parts`
+    # These are of the run again.
+    selected: bool = True
+    attributes: list[str] | None = None  # the values of the job attributes that were asked for, each as JSON
+    number: int = 1
+    stands_for: int = 1
+    remote_pool: str | None = None
+    run_suspended: float = 0
+    run_without_energy: float = 0
+    reason: str | None = None
+    by_dates: bool = False
+    after_update: float = 0
+    extended: bool = False
+    idle_at_end: float = 0
 
 
 _SQL_TYPES = {"int": "BIGINT", "float": "DOUBLE", "str": "TEXT", "bool": "BOOLEAN", "list[str]": "TEXT[]"}
@@ -127,23 +128,28 @@ def _json_files(database: Database, jobs: Iterator[bytes]) -> Iterator[str]:
 def json_scan(database: Database, name: str, lines: Iterable[bytes]) -> str:
     """Writes `RunRow`s in JSON to the temporary file `name`, and returns the SQL that reads them."""
     scan = database.json_scan(name, lines, dict(zip(RunRow.__struct_encode_fields__, COLUMNS.values())))
-    return f"{scan} AS runs({', '.join(COLUMNS)})"
+    defaults = zip(reversed(COLUMNS), reversed(RunRow.__struct_defaults__))
+    filled = ", ".join(
+        f"coalesce({name}, {value}) AS {name}" for name, value in defaults if value is not None
+    )
+    return f"(SELECT * REPLACE ({filled}) FROM {scan} AS runs({', '.join(COLUMNS)}))"
 
 
 def json_rows(runs: Iterable[JobRun]) -> bytes:
-    """The runs' rows as lines of JSON, under numbers that no other call gives, in this process or another."""
+    """The runs' rows as lines of JSON."""
     rows = []
     for run in runs:
-        rows += _device_rows(run, next(_run_numbers()))
-    return _encode_lines(rows)
+        rows += _device_rows(run, next(run_numbers()))
+    return encode_rows(rows)
 
 
 @cache
-def _run_numbers() -> Iterator[int]:
+def run_numbers() -> Iterator[int]:
+    """Numbers for the column `run` that no other process gives."""
     return count(os.getpid() << 32)
 
 
-os.register_at_fork(after_in_child=_run_numbers.cache_clear)
+os.register_at_fork(after_in_child=run_numbers.cache_clear)
 
 
 def run_rows(runs: Iterable[JobRun]) -> Iterator[RunRow]:
@@ -162,64 +168,27 @@ def _device_rows(run: JobRun, number: int) -> list[RunRow]:
             busiest = max(busiest, summed / own_gpus)
     surplus = surplus_parts(run, parts) if gpus > run.requested else None
     attributes = list(map(attribute_json, run.extra)) if run.extra else None
-    timeline = _timeline(run) if run.timeline else None
+    run_average = None if run.average is None else used / gpus
+    sm_average = None if run.sm_average is None else run.sm_average / gpus
+    without_energy = run.seconds - run.suspended if run.energy is None else run.after_update
+    timeline = run.timeline and ("" if run.average is None else own_timeline(run.timeline, run.figures_start))
     for position, (gpu, own_gpus, summed) in enumerate(parts):
         device, name = device_names(run.place_of(gpu))
+        average = None if summed is None else summed / own_gpus
+        joules = (run.energy or 0.0) * gpu.share * own_gpus / shares
         row = RunRow(
-            number,
-            position,
-            run.global_job_id,
-            run.job_id,
-            run.schedd or None,
-            run.owner,
-            run.user,
-            run.group,
-            run.project,
-            run.selected,
-            attributes,
-            run.submitted,
-            run.number,
-            run.stands_for,
-            run.wait,
-            run.outcome,
-            run.remote_pool,
-            run.machine,
-            run.start,
-            run.end,
-            run.seconds,
-            run.committed,
-            run.suspended,
-            run.measured,
-            run.seconds - run.suspended if run.energy is None else run.after_update,
-            gpus,
-            run.requested,
-            run.reason,
-            run.by_dates,
-            run.after_update,
-            run.extended,
-            run.backfill,
-            None if run.average is None else used / gpus,
-            busiest,
-            None if run.sm_average is None else run.sm_average / gpus,
-            run.idle_at_end,
-            run.figures_start,
-            timeline,
-            device,
-            name,
-            gpu.id,
-            gpu.uuid,
-            gpu.model,
-            gpu.profile,
-            gpu.share,
-            part_of_device(gpu),
-            own_gpus,
-            surplus[position] if surplus else 0.0,
-            None if summed is None else summed / own_gpus,
-            gpu.sm_average,
-            gpu.memory,
-            gpu.memory_total,
-            (run.energy or 0.0) * gpu.share * own_gpus / shares,
-        )
+            number, position, run.global_job_id, run.job_id, run.schedd or None,
+            run.owner, run.user, run.group, run.project,
+            run.submitted, run.wait, run.outcome, run.machine,
+            run.start, run.end, run.seconds, run.committed, run.measured,
+            gpus, run.requested, run.backfill, run_average, busiest, sm_average, run.figures_start, timeline,
+            device, name, gpu.id, gpu.uuid, gpu.model,
+            average, gpu.sm_average, gpu.memory, gpu.memory_total, joules,
+            gpu.profile, gpu.share, part_of_device(gpu), own_gpus, surplus[position] if surplus else 0,
+            run.selected, attributes, run.number, run.stands_for, run.remote_pool,
+            run.suspended, without_energy, run.reason, run.by_dates,
+            run.after_update, run.extended, run.idle_at_end,
+        )  # fmt: skip
         rows.append(row)
     return rows
 
@@ -230,13 +199,13 @@ def device_names(place: tuple[str, str] | None) -> tuple[str | None, str | None]
     return (f"{place[0].lower()} {gpu_key(*place)[1]}", gpu_name(place)) if place else (None, None)
 
 
-def _timeline(run: JobRun) -> str:
-    """The fields of the run's timeline that give its use, or "" if it is damaged or another run's."""
+def own_timeline(timeline: str, figures_start: float | None) -> str:
+    """The fields of a run's timeline that give its use, or "" if it is damaged or another run's."""
     try:
-        fields = checked_fields(run.timeline)
+        fields = checked_fields(timeline)
     except BadTimeline:
         return ""
-    is_own = run.average is not None and abs((run.figures_start or 0) - float(fields[1])) <= 1
+    is_own = abs((figures_start or 0) - float(fields[1])) <= 1
     return ",".join(fields.group(1, 2, 3, 6, 8)) if is_own else ""
 
 

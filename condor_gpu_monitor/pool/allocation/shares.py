@@ -30,11 +30,17 @@ def held_parts(run: JobRun) -> list[tuple[Gpu, float, float | None]]:
         kinds = {(device.model, device.profile, device.share) for device in devices}
         model, profile, share = kinds.pop() if len(kinds) == 1 else (None, None, 1.0)
         return [(UNKNOWN_GPU._replace(model=model, profile=profile, share=share), gpus, average)]
+    averages = [None] * count if average is None else device_averages(devices, average)
+    return [(device, 1, own) for device, own in zip(devices, averages)]
+
+
+def device_averages(devices: Sequence[Gpu], average: float) -> list[float]:
+    """Divides a run's average among several devices by their own, or equally if those don't add up to it."""
     own = [device.average for device in devices if device.average is not None]
     total = sum(own)
-    if average is not None and total and len(own) == count and abs(total - average) < 0.01:
-        return [(device, 1, min(part * average / total, 1)) for device, part in zip(devices, own)]
-    return [(device, 1, None if average is None else average / count) for device in devices]
+    if total and len(own) == len(devices) and abs(total - average) < 0.01:
+        return [min(part * average / total, 1) for part in own]
+    return [average / len(devices)] * len(devices)
 
 
 def surplus_parts(run: JobRun, parts: Sequence[tuple[Gpu, float, float | None]]) -> list[float]:

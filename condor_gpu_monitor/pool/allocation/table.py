@@ -16,6 +16,7 @@ from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.allocation.database import Database, temporary_database
 from condor_gpu_monitor.pool.allocation.leases import Reservation, load_leases
 from condor_gpu_monitor.pool.allocation.runs import json_rows, load_runs
+from condor_gpu_monitor.pool.allocation.usual_jobs import usual_json_rows
 from condor_gpu_monitor.pool.allocation.warnings import run_warnings
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.history.reader import JobHistory
@@ -83,7 +84,7 @@ def allocation_table(
         if hasattr(history, "create_runs"):
             has_few_runs = history.create_runs(database, attributes)
         else:
-            has_few_runs = load_runs(database, history.converted_jobs(json_rows, attributes))
+            has_few_runs = load_runs(database, history.converted_jobs(json_rows, attributes, usual_json_rows))
         is_small = bool(has_few_runs) and len(leases) < FEW_LEASES
         dated, has_suspensions = _survey_runs(database, leases, coverage, is_small)
         if charges or leases or has_suspensions:

@@ -37,12 +37,16 @@ class JobHistory:
         self.coverage = Coverage(period)
 
     def converted_jobs(
-        self, convert: Callable[[Iterable[JobRun]], Converted], extra: Sequence[str] = ()
+        self,
+        convert: Callable[[Iterable[JobRun]], Converted],
+        extra: Sequence[str] = (),
+        shortcut: Callable[[JobAd, Period], Converted | None] | None = None,
     ) -> Iterator[Converted]:
         """What `convert` makes of each job's runs that touch the period or have no dates.
 
         Several processes may call it. Runs that the options leave out aren't `selected`, and each run's
-        `extra` has the values of the job attributes named here.
+        `extra` has the values of the job attributes named here. A `shortcut` may give the result for a
+        selected job that ran once from its ad alone, or else None.
         """
         since, until = self.period
 
@@ -52,7 +56,9 @@ class JobHistory:
         names = [name.lower() for name in extra]
         theirs = [*names, *(self.constraint.attributes if self.constraint else ())]
         chosen = convert if self.period == Period() else in_period
-        to_records = partial(self._to_records, extra=names, convert=chosen)
+        to_records = partial(
+            self._to_records, extra=names, convert=chosen, shortcut=None if extra else shortcut
+        )
         if self.files:
             records = file_records(
                 self.files, JobAdParser(SOURCE_ATTRIBUTES, theirs), self.coverage, to_records
@@ -109,11 +115,12 @@ class JobHistory:
         coverage: Coverage,
         extra: Sequence[str],
         convert: Callable[[Iterable[JobRun]], object],
+        shortcut: Callable[[JobAd, Period], object] | None,
     ) -> Iterator[Keyed]:
         constraint, by_name = self.constraint, bool(self.has_all_schedds and self.pool.names)
         ads = iter(ads)
         while batch := list(islice(ads, BATCH_ADS)):
-            records = []
+            records, usual = [], []
             for job, ad in batch:
                 if constraint:
                     coverage.attributes.update(filter(ad.__contains__, constraint.attributes))
@@ -121,11 +128,15 @@ class JobHistory:
                 selected = (not by_name or self.is_named(schedd_of(job.global_job_id or ""))) and (
                     not constraint or constraint.selects(ad)
                 )
+                if selected and shortcut and (converted := shortcut(job, self.period)) is not None:
+                    usual.append((hash(job.global_job_id), None, True, converted))
+                    continue
                 record = read_record(job, selected, tuple(map(ad.get, extra)) if extra else ())
                 if isinstance(record, Record):
                     records.append(record)
                 elif record and selected and self._may_touch_period(job):
                     coverage.skipped[record] += 1
+            yield from usual
             yield from [keyed(record, convert) for record in records]
 
     def _may_touch_period(self, job: JobAd) -> bool:

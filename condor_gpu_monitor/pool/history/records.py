@@ -29,7 +29,7 @@ from condor_gpu_monitor.pool.history.timing import (
 )
 
 # Values of `JobUniverse`.
-SCHEDULER, GRID, PARALLEL, LOCAL = 7, 9, 11, 12
+VANILLA, SCHEDULER, GRID, PARALLEL, LOCAL = 5, 7, 9, 11, 12
 # In one slot, slices and shares included; and on all nodes of a parallel job.
 FEWEST_GPUS, MOST_GPUS, MOST_PARALLEL_GPUS = 0.001, 256, 4096
 _MAY_NOT_HAVE_RUN = IDLE, HELD, REMOVED
@@ -94,13 +94,14 @@ class Record(Struct, frozen=True, gc=False):
         return structs.replace(self, run=self.run._replace(**changes))
 
 
-def _job_id_of(job: JobAd) -> str:
+def job_id_of(job: JobAd) -> str:
+    """The job's id, such as 7.0, with ? for an unknown cluster."""
     return f"{'?' if job.cluster is None else int(job.cluster)}.{int(job.proc)}"
 
 
 def global_id_of(job: JobAd) -> str:
     """The job's GlobalJobId, or for an ad that lacks it, one of the same form with no schedd."""
-    return job.global_job_id or f"#{_job_id_of(job)}#{int(job.submitted) or ''}"
+    return job.global_job_id or f"#{job_id_of(job)}#{int(job.submitted) or ''}"
 
 
 def _speaks_of_gpus(job: JobAd) -> bool:
@@ -149,7 +150,7 @@ def read_record(job: JobAd, selected: bool = True, extra: tuple[Any, ...] = ()) 
     is_dated = submitted >= EARLIEST_DATE
     run = JobRun(
         global_job_id,
-        _job_id_of(job),
+        job_id_of(job),
         schedd_of(global_job_id),
         job.owner,
         job.user,

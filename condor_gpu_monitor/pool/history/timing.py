@@ -165,7 +165,7 @@ def outcome_of(ad: JobAd, source: int, timing: Timing) -> tuple[Outcome | None, 
     status = None if source == EPOCH else ad.status
     ended_by_status = ad.last_status in HOLDING_A_SLOT or ad.last_status is None
     if status == COMPLETED:
-        return _exit(ad)
+        return program_exit(ad)
     if status == REMOVED and ended_by_status:
         return Outcome.REMOVED, None, None
     code = ad.vacate_code
@@ -179,7 +179,7 @@ def outcome_of(ad: JobAd, source: int, timing: Timing) -> tuple[Outcome | None, 
     has_exit = ad.by_signal or ad.exit_code is not None
     if has_exit and not is_vacated and (not is_held or (hold_code in _HELD_BY_POLICY and ad.exits)):
         # It ended by itself, and its policy then put it back in the queue or on hold.
-        ending = _exit(ad)
+        ending = program_exit(ad)
         return (Outcome.HELD, *ending[1:]) if is_held and ending[0] is Outcome.COMPLETED else ending
     if code == _JOB_REMOVED:
         return Outcome.REMOVED, None, None
@@ -191,7 +191,8 @@ def outcome_of(ad: JobAd, source: int, timing: Timing) -> tuple[Outcome | None, 
     return None if source == EPOCH and code == 0 else Outcome.EVICTED, None, None
 
 
-def _exit(ad: JobAd) -> tuple[Outcome, int | None, int | None]:
+def program_exit(ad: JobAd) -> tuple[Outcome, int | None, int | None]:
+    """The outcome, exit code and signal of a run whose program ended by itself."""
     if ad.by_signal:
         return Outcome.FAILED, None, int(ad.exit_signal) if ad.exit_signal else None
     code = ad.exit_code
