@@ -28,10 +28,8 @@ from condor_gpu_monitor.pool.history.timing import EARLIEST_DATE, LONGEST, VACAT
 _USUAL = {
     **{"status": COMPLETED, "universe": VANILLA, "epoch_type": "EPOCH", "shadow_starts": 1},
     **dict.fromkeys(["epoch_written", "suspension", "suspended_since"], 0),
-    **dict.fromkeys(
-        ["routed_to", "submitted_as", "starter_status", "vacate_code", "host", "last_pool"], None
-    ),
-    **dict.fromkeys(["request_expression", "reason"], None),
+    **dict.fromkeys(["routed_to", "submitted_as", "starter_status", "vacate_code", "host", "last_pool"]),
+    "reason": None,
 }
 _values_of, _USUAL_VALUES = attrgetter(*_USUAL), tuple(_USUAL.values())
 

@@ -28,7 +28,7 @@ TABLES = "ads", "runs", "gpu_states", "demand"
 # A month's small parts are merged once there are more than this many, into parts of up to so many rows.
 SMALL_PARTS, MOST_ROWS = 4, 250_000
 _PARQUET = (
-    "FORMAT parquet, COMPRESSION zstd, PARQUET_VERSION v2, ROW_GROUP_SIZE 16384, "
+    "FORMAT parquet, COMPRESSION zstd, WRITE_BLOOM_FILTER false, ROW_GROUP_SIZE 16384, "
     f"KV_METADATA {{condor_gpu_monitor_archive_format: '{FORMAT}'}}"
 )
 _OURS = re.compile(r"\d{4}-\d\d\.\d+\.parquet|\.[0-9a-f]{16}\.new")

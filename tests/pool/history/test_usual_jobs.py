@@ -18,7 +18,22 @@ from tests.pool.history.test_source_attributes import JUNK, lower
 from tests.pool.reports.ads import DAY, HOUR, MARCH, job
 from tests.pool.reports.timelines import timed
 
-NUMBERS = *range(-1, 14), 0.0, 0.25, 1.0, 1.01, 2.0, 300, 1006, HOUR - 9.5, HOUR + 9, 3 * HOUR, 800 * DAY, 1e9
+NUMBERS = (
+    *range(-1, 14),
+    0.0,
+    1e-4,
+    0.25,
+    1.0,
+    1.01,
+    2.0,
+    300,
+    1006,
+    HOUR - 9.5,
+    HOUR + 9,
+    3 * HOUR,
+    800 * DAY,
+    1e9,
+)
 TIMES = [MARCH + it for it in (-800 * DAY, -2 * HOUR, -200, -0.5, 0, 9, HOUR, HOUR + 9, 3 * HOUR, 800 * DAY)]
 TEXTS = (
     "a.b",
@@ -42,7 +57,11 @@ def usual(ad):
     return lower({**ad, **extra, "QDate": MARCH - 100})
 
 
-ADS = [usual(job(1)), usual(job(2, gpus=[0.9, 0.2])), usual(timed(3, (10, 0.25, 99), (20, 0.75, 999)))]
+ADS = [
+    usual(job(1)),
+    usual(job(2, gpus=[0.9, 0.2], LastRemoteHost="slot1@glidein_1@node1")),
+    usual(timed(3, (10, 0.25, 99), (20, 0.75, 999))),
+]
 
 
 def changed(ad, place, name, value):
