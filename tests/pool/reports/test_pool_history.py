@@ -7,6 +7,11 @@ from decimal import Decimal
 import pytest
 from pytest import approx
 
+from condor_gpu_monitor.pool.history.coverage import Coverage, Period
+from condor_gpu_monitor.pool.history.files import file_ads
+from condor_gpu_monitor.pool.history.formats import JobAdParser
+from condor_gpu_monitor.pool.history.job_ad import SOURCE_ATTRIBUTES
+from tests.pool.history.test_usual_jobs import takes_the_shortcut
 from tests.pool.reports.ads import HOUR, HOURS, MARCH, job, native, restarted
 from tests.support.nvidia import BUSY_WATTS, IDLE_WATTS, T4
 from tests.support.pool import Pool
@@ -123,6 +128,13 @@ def test_files_and_condor_history_s_output_give_what_the_schedd_does(pool):
     for form in "-long", "-json", "-xml":
         pool.shell(f"condor_history {form} | gzip > /tmp/jobs; condor_history -epochs {form} > /tmp/runs")
         assert rows(pool, "usage", "--history-file", "/tmp/jobs", "/tmp/runs") == expected
+
+
+def test_a_real_job_that_ran_once_is_a_usual_one(pool):
+    parser = JobAdParser((), SOURCE_ATTRIBUTES)
+    ads = file_ads([str(pool.path(FILES[2]))], parser, Coverage(Period()))
+    usual = {job.cluster: takes_the_shortcut(ad) for job, ad in ads}
+    assert (usual[1], usual[2]) == (True, False)
 
 
 def test_without_the_epoch_history_the_first_run_is_unmeasured(pool):
