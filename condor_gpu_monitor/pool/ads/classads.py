@@ -47,8 +47,8 @@ _CLASSAD_ERRORS = (
     SystemError,
 )
 
-# Compiling a layout costs as much as it saves on some hundreds of ads, so only a common one gets compiled.
-MISSES_PER_LAYOUT = 1000
+# Compiling a layout costs as much as it saves on a hundred ads, so only a common one gets compiled.
+MISSES_PER_LAYOUT = 250
 MOST_LAYOUT_LINES = 500
 LAYOUTS_TRIED = 3  # on one ad
 
