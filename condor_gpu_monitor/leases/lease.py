@@ -84,8 +84,7 @@ class Lease(NamedTuple):
     @property
     def model(self) -> str | None:
         """The model of its GPUs, or None if they differ."""
-        names = {kind_name(gpu.kind) for gpu in self.gpus}
-        return names.pop() if len(names) == 1 else None
+        return _common_model(self.gpus)
 
     @property
     def gpus_in_words(self) -> str:
@@ -114,7 +113,12 @@ def any_gpus(count: int, like: LeasedGpu) -> tuple[LeasedGpu, ...]:
     return tuple(like._replace(id=f"{_ANY}{number}") for number in range(1, count + 1))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1 << 14)
+def _common_model(gpus: tuple[LeasedGpu, ...]) -> str | None:
+    names = {kind_name(gpu.kind) for gpu in gpus}
+    return names.pop() if len(names) == 1 else None
+
+
 def kind_name(kind: Kind) -> str | None:
     return " ".join(filter(None, (kind[0], kind[1] and f"MIG {kind[1]}"))) or None
 

@@ -1,5 +1,6 @@
 """The `lease` commands, on a real database."""
 
+import shlex
 import sqlite3
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import pytest
 from condor_gpu_monitor.leases import database
 from tests.pool.reports.ads import DAY, HOUR, MARCH, gpu, job
 
+# The start of a command line, for a process of its own.
+ADD = [sys.executable, *shlex.split("-m condor_gpu_monitor lease add --machine=node1 --reason=a --for=1d")]
 FULL_UUID = "GPU-0000000a-1111-2222-3333-444444444444"
 
 
@@ -97,18 +100,8 @@ def test_text_stays_text(command):
 
 @pytest.mark.node
 def test_of_concurrent_commands_for_one_gpu_one_wins(command):
-    add = [
-        sys.executable,
-        "-m",
-        "condor_gpu_monitor",
-        "lease",
-        "add",
-        "--machine=node1",
-        "--reason=a",
-        "--for=1d",
-    ]
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen([*add, f"--gpus=CUDA{number % 2}"], **pipes) for number in range(8)]
+    processes = [subprocess.Popen([*ADD, f"--gpus=CUDA{number % 2}"], **pipes) for number in range(8)]
     errors = [process.communicate(timeout=120)[1] for process in processes]
     assert sorted(process.returncode for process in processes) == [0, 0, 1, 1, 1, 1, 1, 1]
     assert sum("overlaps lease" in error for error in errors) == 6

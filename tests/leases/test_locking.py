@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from condor_gpu_monitor.leases import locking
+from tests.leases.test_leases import ADD
 from tests.released import transcripts
 
 
@@ -54,20 +55,10 @@ while True:
 @pytest.mark.node
 def test_writers_lose_nothing_beside_a_reader_that_locks_every_byte_again_and_again(command):
     command.lease("first", "CUDA9")
-    add = [
-        sys.executable,
-        "-m",
-        "condor_gpu_monitor",
-        "lease",
-        "add",
-        "--machine=node1",
-        "--reason=a",
-        "--for=1d",
-    ]
     with subprocess.Popen([sys.executable, "-c", LOCK_EACH_NEW_FILE], stdout=subprocess.PIPE) as reader:
         try:
             reader.stdout.readline()
-            writers = [subprocess.Popen([*add, f"--owner=user{n}", f"--gpus=CUDA{n}"]) for n in range(3)]
+            writers = [subprocess.Popen([*ADD, f"--owner=user{n}", f"--gpus=CUDA{n}"]) for n in range(3)]
             assert [writer.wait() for writer in writers] == [0] * 3 and reader.poll() is None
         finally:
             reader.kill()

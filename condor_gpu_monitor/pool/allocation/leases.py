@@ -15,16 +15,35 @@ from condor_gpu_monitor.pool.allocation.runs import device_names
 from condor_gpu_monitor.pool.allocation.shares import gpu_name, whole_device
 from condor_gpu_monitor.pool.history.coverage import Period
 
-_same_machine = lru_cache(maxsize=1024)(same_machine)
+
+class GpuSet(NamedTuple):
+    """One GPU that a lease names, or its GPUs of one kind while any of that kind will do.
+
+    Successive leases mostly have the same sets, so each is matched with the devices only once.
+    """
+
+    machine: str
+    gpus: tuple[LeasedGpu, ...]
+    is_named: bool
+
+    def fits(self, machine: str, gpu: Gpu | None) -> bool:
+        """Whether that GPU is one of the set, or can stand for one. None is any GPU of that machine."""
+        if not same_machine(self.machine, machine):
+            return False
+        if gpu is None:
+            return True
+        if self.is_named:
+            names = (gpu_key(machine, name) for name in (gpu.id, gpu.uuid) if name)
+            return gpu_key(machine, self.gpus[0].id) in names
+        return self.gpus[0].is_like((gpu.model, gpu.profile))
 
 
 class Reservation(NamedTuple):
-    """One GPU that a lease names, or its GPUs of one kind while any of that kind will do."""
+    """The time for which a lease has one set of GPUs."""
 
     lease: Lease
-    gpus: list[LeasedGpu]
+    gpu_set: GpuSet
     period: Period
-    is_named: bool
 
 
 class Outage(NamedTuple):
@@ -37,13 +56,13 @@ class Outage(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """A device as runs' ads describe it. Its `device` is None where they name only the machine."""
+    """A device as runs' ads or outages describe it. Where they name only the machine, the rest is None."""
 
     id: int
     machine: str
     device: str | None
     gpu_name: str | None
-    gpu: Gpu
+    gpu: Gpu | None
 
 
 def load_leases(
@@ -53,51 +72,117 @@ def load_leases(
 
     Returns the reservations in the order of their ids, each with the model that runs saw on its devices.
     """
-    reservations = [it for lease in leases for it in _reservations_of(lease, period)]
-    reservations.sort(key=lambda it: (not it.is_named, it.lease.holder.precedence, it.lease.id))
-    hosts = [machine_key(it.lease.machine) for it in reservations]
-    places = _places(database, set(hosts))
-    down_places = _load_outages(database, outages, set(hosts))
-    fitting = [[place for place in places[host] if _fits(it, place)] for it, host in zip(reservations, hosts)]
-    # Where a machine's leases each name a device, the devices are independent, which is far less work.
-    joint = {
-        host
-        for it, host, found in zip(reservations, hosts, fitting)
-        if not it.is_named or len({place.device for place in found if place.device}) > 1
-    }
-    rows, fits = [], []
-    for number, (it, host, found) in enumerate(zip(reservations, hosts, fitting)):
-        lease, own = it.lease, it.gpus[0]
-        devices = [place for place in found if place.device]
-        scope = host if host in joint else devices[0].device if devices else f"{host} {own.id}"
-        down = [place for place in down_places[host] if _fits(it, place)]
-        fits += [(number, place.id, scope) for place in (*found, *down)]
-        seen = next((place.gpu for place in devices if place.gpu.model), None)
-        gpu = whole_device(seen) if seen and not (own.model and (it.is_named or own.among)) else own
-        reservations[number] = it._replace(
-            gpus=[gpu._replace(id=each.id, among=own.among) for each in it.gpus]
+    in_order = sorted(leases, key=lambda lease: (lease.holder.precedence, lease.id))
+    reservations = [it for lease in in_order for it in _reservations_of(lease, period)]
+    reservations.sort(key=lambda it: not it.gpu_set.is_named)
+    set_ids: dict[GpuSet, int] = {}
+    payers: dict[tuple[str, str | None, str | None], int] = {}
+    rows = [
+        (
+            number,
+            lease.id,
+            payers.setdefault((lease.owner, lease.group, lease.project), len(payers)),
+            set_ids.setdefault(gpu_set, len(set_ids)),
+            *during,
         )
-        machine = found[0].machine if found else lease.machine
-        name = gpu_name((machine, own.id if it.is_named else "any"))
-        name = devices[0].gpu_name if devices and it.is_named else name
-        holders = lease.id, lease.owner, lease.group, lease.project, *lease.holder
-        kind = gpu.model, gpu.profile, gpu.share, it.is_named, len(it.gpus), own.among
-        rows.append((number, *holders, scope, machine, name, *kind, *it.period))
+        for number, (lease, gpu_set, during) in enumerate(reservations)
+    ]
+    seen = _load_gpu_sets(database, list(set_ids), outages)
     database.create_table(
-        "reservations",
-        "reservation INT, lease BIGINT, owner TEXT, acct_group TEXT, project TEXT, holder_user TEXT, "
-        "holder_group TEXT, scope TEXT, machine TEXT, gpu TEXT, model TEXT, profile TEXT, share DOUBLE, "
-        "is_named BOOLEAN, gpus DOUBLE, among INT, since DOUBLE, until DOUBLE",
-        rows,
+        "payers",
+        "payer INT, owner TEXT, acct_group TEXT, project TEXT, holder_user TEXT, holder_group TEXT",
+        ((number, *names, *holder(*names[:2])) for names, number in payers.items()),
     )
-    database.create_table("fitting_places", "reservation INT, place UBIGINT, scope TEXT", fits)
+    database.create_table(
+        "reserved", "reservation INT, lease BIGINT, payer INT, gpu_set INT, since DOUBLE, until DOUBLE", rows
+    )
+    database.execute(
+        "CREATE TABLE reservations AS FROM reserved JOIN payers USING (payer) JOIN gpu_sets USING (gpu_set)"
+    )
     jobs = database.rows("SELECT DISTINCT owner, acct_group FROM period_runs")
     database.create_table(
         "job_holders",
         "owner TEXT, acct_group TEXT, job_user TEXT, job_group TEXT",
         ((*job, *holder(*job)) for job in jobs),
     )
-    return reservations
+    return [Reservation(it.lease, seen[it.gpu_set], it.period) for it in reservations]
+
+
+def _reservations_of(lease: Lease, period: Period) -> Iterator[Reservation]:
+    counted_from = lease.counted_from
+    for since, until, is_named in (lease.start, counted_from, True), (counted_from, lease.end, False):
+        if since < until and period.since < until and since < period.until:
+            during = Period(max(since, period.since), min(until, period.until))
+            for gpu_set in _gpu_sets(lease.machine, lease.gpus, is_named):
+                yield Reservation(lease, gpu_set, during)
+
+
+@lru_cache(maxsize=1 << 14)
+def _gpu_sets(machine: str, gpus: tuple[LeasedGpu, ...], is_named: bool) -> list[GpuSet]:
+    if is_named:
+        return [GpuSet(machine, (gpu,), True) for gpu in gpus]
+    kinds = dict.fromkeys(gpu.kind for gpu in gpus)
+    return [GpuSet(machine, tuple(gpu for gpu in gpus if gpu.kind == kind), False) for kind in kinds]
+
+
+def _load_gpu_sets(
+    database: Database, gpu_sets: Sequence[GpuSet], outages: Iterable[Outage]
+) -> dict[GpuSet, GpuSet]:
+    """Creates `gpu_sets`, `fitting_places` and `outages`. Returns each set with the model that runs saw."""
+    hosts = [machine_key(it.machine) for it in gpu_sets]
+    with_runs, with_outages = _places(database, set(hosts)), _load_outages(database, outages, set(hosts))
+    fitting = [_fitting(it, with_runs[host]) for it, host in zip(gpu_sets, hosts)]
+    # Where a machine's leases each name a device, the devices are independent, which is far less work.
+    joint = {
+        host
+        for it, host, places in zip(gpu_sets, hosts, fitting)
+        if not it.is_named or len({place.device for place in places if place.device}) > 1
+    }
+    rows, fits, seen = [], [], {}
+    for number, (it, host, places) in enumerate(zip(gpu_sets, hosts, fitting)):
+        seen[it] = _as_seen(it, places)
+        gpu, devices = seen[it].gpus[0], [place for place in places if place.device]
+        scope = host if host in joint else devices[0].device if devices else f"{host} {gpu.id}"
+        fits += [(number, place.id, scope) for place in (*places, *_fitting(it, with_outages[host]))]
+        machine = places[0].machine if places else it.machine
+        name = gpu_name((machine, gpu.id if it.is_named else "any"))
+        name = devices[0].gpu_name if devices and it.is_named else name
+        kind = gpu.model, gpu.profile, gpu.share, gpu.among
+        rows.append((number, scope, machine, name, it.is_named, len(it.gpus), *kind))
+    database.create_table(
+        "gpu_sets",
+        "gpu_set INT, scope TEXT, machine TEXT, gpu TEXT, is_named BOOLEAN, gpus DOUBLE, "
+        "model TEXT, profile TEXT, share DOUBLE, among INT",
+        rows,
+    )
+    database.create_table("fitting_places", "gpu_set INT, place UBIGINT, scope TEXT", fits)
+    return seen
+
+
+def _fitting(gpu_set: GpuSet, places: Iterable[_Place]) -> list[_Place]:
+    return [place for place in places if gpu_set.fits(place.machine, place.gpu)]
+
+
+def _as_seen(gpu_set: GpuSet, places: Iterable[_Place]) -> GpuSet:
+    """The set with the model of its devices, where its lease has none, or a typed one for a count."""
+    own = gpu_set.gpus[0]
+    seen = next((place.gpu for place in places if place.gpu and place.gpu.model), None)
+    like = whole_device(seen) if seen and not (own.model and (gpu_set.is_named or own.among)) else own
+    return gpu_set._replace(gpus=tuple(like._replace(id=gpu.id, among=own.among) for gpu in gpu_set.gpus))
+
+
+def _places(database: Database, hosts: set[str]) -> dict[str, list[_Place]]:
+    """The devices that had runs on each of these hosts, by the host's key."""
+    places: dict[str, list[_Place]] = {host: [] for host in hosts}
+    for place, machine, device, name, *facts in database.stream(
+        "SELECT DISTINCT place, machine, device, gpu, uuid, model, profile, share FROM holdings "
+        "WHERE machine IS NOT NULL AND NOT flocked ORDER BY ALL"
+    ):
+        if (host := machine_key(machine)) in places:
+            # The id in `device` tells a pilot's CUDA0 from the machine's own.
+            gpu = Gpu(device.rpartition(" ")[2], *facts) if device else None
+            places[host].append(_Place(place, machine, device, name, gpu))
+    return places
 
 
 def _load_outages(database: Database, outages: Iterable[Outage], hosts: set[str]) -> dict[str, list[_Place]]:
@@ -109,7 +194,7 @@ def _load_outages(database: Database, outages: Iterable[Outage], hosts: set[str]
         if (host := machine_key(machine)) in hosts and since < until:
             if (machine, gpu) not in known:
                 device = device_names((machine, gpu.id or gpu.uuid or ""))[0] if gpu else None
-                known[machine, gpu] = _Place(len(known), machine, device, None, gpu or Gpu())
+                known[machine, gpu] = _Place(len(known), machine, device, None, gpu)
                 places[host].append(known[machine, gpu])
             place = known[machine, gpu]
             rows.append((place.id, place.device, machine, since, until))
@@ -117,37 +202,3 @@ def _load_outages(database: Database, outages: Iterable[Outage], hosts: set[str]
         "outages", "place UBIGINT, device TEXT, machine TEXT, since DOUBLE, until DOUBLE", rows
     )
     return places
-
-
-def _reservations_of(lease: Lease, period: Period) -> Iterator[Reservation]:
-    named = Period(max(lease.start, period.since), min(lease.counted_from, period.until))
-    if named.since < named.until:
-        yield from (Reservation(lease, [gpu], named, True) for gpu in lease.gpus)
-    counted = Period(max(lease.counted_from, period.since), min(lease.end, period.until))
-    for kind in dict.fromkeys(gpu.kind for gpu in lease.gpus) if counted.since < counted.until else ():
-        yield Reservation(lease, [gpu for gpu in lease.gpus if gpu.kind == kind], counted, False)
-
-
-def _places(database: Database, hosts: set[str]) -> dict[str, list[_Place]]:
-    """The devices that had runs on each of these hosts, by the host's key."""
-    places: dict[str, list[_Place]] = {host: [] for host in hosts}
-    for place, machine, device, name, *gpu in database.stream(
-        "SELECT DISTINCT place, machine, device, gpu, gpu_id, uuid, model, profile, share FROM holdings "
-        "WHERE machine IS NOT NULL AND NOT flocked ORDER BY ALL"
-    ):
-        if (host := machine_key(machine)) in places:
-            places[host].append(_Place(place, machine, device, name, Gpu(*gpu)))
-    return places
-
-
-def _fits(reservation: Reservation, place: _Place) -> bool:
-    """Whether a run on that device can fill the reservation."""
-    leased, gpu = reservation.gpus[0], place.gpu
-    if not _same_machine(reservation.lease.machine, place.machine):
-        return False
-    if not place.device:
-        return True
-    if not reservation.is_named:
-        return leased.is_like((gpu.model, gpu.profile))
-    names = {place.device.rpartition(" ")[2], gpu_key(place.machine, gpu.uuid or "")[1]}
-    return gpu_key(place.machine, leased.id)[1] in names

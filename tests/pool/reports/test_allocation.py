@@ -7,6 +7,7 @@ from pytest import approx
 
 from condor_gpu_monitor.common.attributes.reading import Gpu
 from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.leases.database import changing
 from condor_gpu_monitor.leases.lease import Lease, LeasedGpu, any_gpus
 from condor_gpu_monitor.pool.ads.queries import Pool
 from condor_gpu_monitor.pool.allocation import database
@@ -54,6 +55,15 @@ def test_a_job_restarted_elsewhere_leaves_a_lease_s_hours_known(command):
     assert billed == {1: (10,), None: (0,)}
     assert command.report("leases", ads, "--json").by("Lease", "GPUHoursReservedIdle") == {1: (10,)}
     assert command.report("idle", ads, "--json").by("Kind", "GPUHours")["reserved"] == (10,)
+
+
+def test_of_too_many_jobs_the_earliest_fills_a_lease_in_any_order_of_the_input(command):
+    with changing("leases.db", "operator", MARCH) as leases:
+        one = any_gpus(1, LeasedGpu("", A100, among=4))
+        leases.add(Lease("user1", "a deadline", "node1", one, MARCH, MARCH + 4 * HOUR))
+    ads = [job(1, at=1, hours=3, gpus=[gpu(0.0, 0)]), job(2, hours=4, gpus=[gpu(1.0, 1)])]
+    for given in ads, ads[::-1]:
+        assert command.report("leases", given, "--json").by("Lease", "GPUHoursUsed") == {1: (4,)}
 
 
 def test_flocked_jobs_are_not_charged_and_joined_names_are_told(command):

@@ -1,5 +1,5 @@
 -- Which jobs fill each lease, and which of its GPUs have no job. leases.py makes the tables that this reads.
--- A reservation is one named GPU of a lease, or its count of one kind. They fill in the order of their ids.
+-- A reservation is a lease's time on a `gpu_set`: one named GPU, or a count of one kind. They fill in the order of their ids.
 
 -- A lease is for its owner's jobs, and for those of its group and that group's subgroups.
 CREATE MACRO is_for(holder_user, holder_group, job_user, job_group) AS
@@ -9,6 +9,7 @@ CREATE MACRO is_for(holder_user, holder_group, job_user, job_group) AS
 -- The GPUs that each holding pays for at each moment. Earlier runs with no ad are spread over their interval.
 CREATE VIEW paid_gpus AS
 SELECT holding, place, device, machine, job_user, job_group, started, ended,
+    {'started': started, 'job': hash(global_job_id), 'position': position} AS priority,
     coalesce(s.since, h.since) AS since,
     coalesce(s.until, h.until) AS until,
     coalesce(charged, 1) AS charged,
@@ -19,6 +20,7 @@ JOIN job_holders j ON j.owner IS NOT DISTINCT FROM h.owner AND j.acct_group IS N
 WHERE started > 0 AND NOT flocked;
 
 -- At each moment, the holder's jobs fill one reservation after another, and no job fills two with one GPU.
+-- Where they are too many, those that started first do, whatever the order of the input.
 -- The relation has rows of reservations, of holdings and of outages, each with a scope, an interval and GPUs.
 -- The result has a row for each holding's part in each lease and outside any, and one for each reservation.
 -- That has its GPUs that are not filled, and of those that could fill it, the ones that are `busy` with
@@ -29,11 +31,11 @@ WITH RECURSIVE
     jobs AS (SELECT * EXCLUDE (reservation) FROM cut WHERE reservation IS NULL),
     supply AS (SELECT segment, reservation, since, until, gpus FROM cut WHERE reservation IS NOT NULL),
     fitting AS MATERIALIZED (
-        SELECT segment, holding, reservation, supply.gpus AS capacity, jobs.gpus, device,
+        SELECT segment, holding, priority, reservation, supply.gpus AS capacity, jobs.gpus, device,
             is_for(holder_user, holder_group, job_user, job_group) AS is_holders
         FROM jobs JOIN supply USING (segment) JOIN reservations USING (reservation)
         WHERE jobs.machine IS NULL
-            OR hash(reservation, place) IN (SELECT hash(reservation, place) FROM fitting_places)),
+            OR hash(gpu_set, place) IN (SELECT hash(gpu_set, place) FROM fitting_places)),
     turns AS MATERIALIZED (
         SELECT *, max(turn) OVER (PARTITION BY segment, holding) AS last_turn
         FROM (
@@ -48,7 +50,8 @@ WITH RECURSIVE
         FROM (
             SELECT f.segment, f.holding, f.turn + 1 AS turn, f.last_turn, t.reservation, available,
                 if(t.reservation IS NULL, 0, greatest(0, least(available, capacity + available
-                    - sum(available) OVER (PARTITION BY f.segment, t.reservation ORDER BY f.holding)))) AS taken
+                    - sum(available) OVER (PARTITION BY f.segment, t.reservation ORDER BY t.priority, f.holding))))
+                    AS taken
             FROM filling f
             LEFT JOIN turns t ON t.segment = f.segment AND t.holding = f.holding AND t.turn = f.turn + 1
             WHERE f.turn < f.last_turn AND available > 1e-9)),

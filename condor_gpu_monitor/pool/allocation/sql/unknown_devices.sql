@@ -6,16 +6,16 @@ WITH holders AS (
     FROM reservations),
 unplaced AS (FROM paid_gpus WHERE device IS NULL),
 candidates AS (
-    SELECT holding, holder_scope, reservation, h.since, h.until, started, ended, place, u.machine
+    SELECT holding, holder_scope, reservation, gpu_set, h.since, h.until, started, ended, place, u.machine
     FROM unplaced u JOIN holders h ON job_user = holder_user AND job_user != ''
     UNION ALL
-    SELECT holding, holder_scope, reservation, h.since, h.until, started, ended, place, u.machine
+    SELECT holding, holder_scope, reservation, gpu_set, h.since, h.until, started, ended, place, u.machine
     FROM unplaced u JOIN holders h ON split_part(job_group, '.', 1) = holder_scope
     WHERE is_for('', holder_group, '', job_group)),
 chosen AS (
     SELECT holding, arg_min(holder_scope, reservation) AS scope FROM candidates
     WHERE since < ended AND started < until
-        AND (machine IS NULL OR hash(reservation, place) IN (SELECT hash(reservation, place) FROM fitting_places))
+        AND (machine IS NULL OR hash(gpu_set, place) IN (SELECT hash(gpu_set, place) FROM fitting_places))
     GROUP BY holding)
 SELECT * FROM chosen JOIN unplaced USING (holding)
 UNION ALL BY NAME

@@ -6,18 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from condor_gpu_monitor.common.attributes.reading import Gpu
-from condor_gpu_monitor.common.names import gpu_key, machine_key, same_machine
-from condor_gpu_monitor.leases.lease import Lease, LeasedGpu
+from condor_gpu_monitor.common.names import machine_key
+from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.allocation.database import Database
+from condor_gpu_monitor.pool.allocation.leases import GpuSet
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
-
-
-def _fits(lease: Lease, leased: LeasedGpu, is_named: bool, machine: str, gpu: Gpu) -> bool:
-    if not same_machine(lease.machine, machine):
-        return False
-    if is_named:
-        return gpu_key(machine, leased.id) in (gpu_key(machine, it) for it in (gpu.id, gpu.uuid) if it)
-    return leased.is_like((gpu.model, gpu.profile))
 
 
 def place_vacancies(table: AllocationTable) -> None:
@@ -32,11 +25,10 @@ def place_vacancies(table: AllocationTable) -> None:
         scopes: dict[int, tuple[set[int], set[str]]] = {}
         scope_of: dict[str, int] = {}
         for number, it in enumerate(table.reservations):
-            if it.is_named == is_named:
-                numbers, fitting = {number}, set()
-                for device, machine, gpu in devices[machine_key(it.lease.machine)]:
-                    if _fits(it.lease, it.gpus[0], is_named, machine, gpu):
-                        fitting.add(device)
+            if it.gpu_set.is_named == is_named:
+                on_host = devices[machine_key(it.lease.machine)]
+                numbers = {number}
+                fitting = {device for device, machine, gpu in on_host if it.gpu_set.fits(machine, gpu)}
                 for scope in {scope_of[device] for device in fitting if device in scope_of}:
                     earlier, theirs = scopes.pop(scope)
                     numbers, fitting = numbers | earlier, fitting | theirs
@@ -63,13 +55,13 @@ def create_overstays(database: Database, leases: Sequence[Lease], until: float) 
             """SELECT lease, holding, owner, acct_group, part, machine, gpu_id, uuid, model, profile
             FROM holdings JOIN expiries ON host = split_part(lower(machine), '.', 1)
             WHERE started < expires AND expires < ended AND device NOTNULL AND NOT flocked
-            ORDER BY expires DESC, lease, holding"""
+            ORDER BY expires DESC, lease, started, hash(global_job_id), position"""
         ):
             lease = expired[number]
             is_named = lease.counted_from >= lease.end
             for place, leased in enumerate(lease.gpus if lease.is_for(owner, group) else ()):
                 is_free = holding not in rows and room[number][place] > 1e-3
-                if is_free and _fits(lease, leased, is_named, machine, Gpu(*gpu)):
+                if is_free and GpuSet(lease.machine, (leased,), is_named).fits(machine, Gpu(*gpu)):
                     room[number][place] -= part
                     rows[holding] = str(holding), number, lease.expires
     database.create_table("overstays", "holding HUGEINT, lease BIGINT, expires DOUBLE", rows.values())

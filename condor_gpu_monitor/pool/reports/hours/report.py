@@ -123,6 +123,7 @@ def _rows(found: HoursTable, grouping: Grouping, reasons: dict[int, str]) -> lis
 
 def _sort(rows: list[Row], grouping: Grouping) -> None:
     """By the keys other than the owner, as every report sorts them, then by turn, cause and size."""
+    rows.sort(key=lambda row: row["LeaseExpired"])
     rows.sort(key=lambda row: (row.pop("turn"), _RANKS[row["Cause"]], -row["GPUHours"], row["Owner"] or ""))
     if names := [name for name in grouping.names if name != "owner"]:
         Grouping(names).sort(rows, lambda row: 0 if "gpu" in names else row["GPUHours"])

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from condor_gpu_monitor.common.attributes.reading import Gpu
 from condor_gpu_monitor.common.inputs.times import show_time
@@ -35,32 +36,68 @@ LEASE_COLUMNS = [
 ]
 # Scripts count columns, so these come last in every table.
 KIND_COLUMNS = [Column("Count"), Column("Model"), Column("Enforced", None, show_time)]
-_FIELDS = [column.field for column in (*LEASE_COLUMNS, *KIND_COLUMNS)]
+# Most leases have the same few figures, such as 0.
+_hours, _to_hours = lru_cache(maxsize=1024)(hours), lru_cache(maxsize=1024)(to_hours)
+_SHOWN_WITH_USE = "Lease", "Owner", "Machine", "Expires", "Status"
+_USE_COLUMNS = [
+    *(it if it.field in _SHOWN_WITH_USE else it._replace(title=None) for it in LEASE_COLUMNS),
+    Column("Use", "USE"),
+    Column("GPUHoursReserved", "RESERVED", _hours),
+    Column("GPUHoursUsed", "USED", _hours),
+    Column("GPUHoursIdle", "IDLE", _hours),
+    Column("GPUHoursUnmeasured", "UNMEASURED", _hours),
+    Column("GPUHoursOthers", "OTHERS", _hours),
+    Column("GPUHoursReservedIdle", "NO-JOB", _hours),
+]
 
 
 def lease_row(lease: Lease, now: float) -> Row:
-    ids = [] if lease.is_count else [gpu.id for gpu in lease.gpus]
-    names = lease.id, lease.owner, lease.group, lease.project, lease.machine, ids
-    times = lease.start, lease.expires, lease.released, lease.status(now)
-    return dict(zip(_FIELDS, (*names, *times, lease.reason, len(lease.gpus), lease.model, lease.enforced)))
+    return {
+        "Lease": lease.id,
+        "Owner": lease.owner,
+        "Group": lease.group,
+        "Project": lease.project,
+        "Machine": lease.machine,
+        "GPUs": [] if lease.is_count else [gpu.id for gpu in lease.gpus],
+        "Start": lease.start,
+        "Expires": lease.expires,
+        "Released": lease.released,
+        "Status": lease.status(now),
+        "Reason": lease.reason,
+        "Count": len(lease.gpus),
+        "Model": lease.model,
+        "Enforced": lease.enforced,
+    }
 
 
+@dataclass(eq=False)
 class Use:
     """The use of one lease. Seconds are of whole leased devices."""
 
-    def __init__(self, lease: Lease, window: Period) -> None:
-        self.lease = lease
-        self.window = window  # its time so far, within the report's period
-        self.reserved = max(window.until - window.since, 0) * len(lease.gpus)
-        self.held = self.used = self.idle = 0.0  # by the holder's jobs
-        self.vacant: list[tuple[LeasedGpu, float]] = []  # the seconds with no job, by kind of GPU
-        self.down = 0.0  # the seconds with no job in which its GPUs were down or in quarantine
-        self.unplaced = False  # A run of the holder's, on GPUs that no ad names, may have been on it.
-        self.last_active: float | None = None  # the end of the holder's last busy or unmeasured time
-        self.gpus = {gpu.id: gpu for gpu in lease.gpus}
-        # While it is active: each GPU's intervals in order, each with the part of the GPU that had no job.
-        self.vacancies: defaultdict[str, list[tuple[Period, float]]] = defaultdict(list)
-        self.claims: list[tuple[LiveSlot, Activity]] = []  # the holder's, now
+    lease: Lease
+    window: Period  # its time so far, within the report's period
+    claims: Sequence[tuple[LiveSlot, Activity]] = ()  # the holder's, now
+    held: float = 0.0  # by the holder's jobs, as are the next two
+    used: float = 0.0
+    idle: float = 0.0
+    unplaced: bool = False  # A run of the holder's, on GPUs that no ad names, may have been on it.
+    last_active: float | None = None  # the end of the holder's last busy or unmeasured time
+    vacant: float = 0.0  # the seconds with no job
+    down: float = 0.0  # the seconds with no job in which its GPUs were down or in quarantine
+
+    @property
+    def reserved(self) -> float:
+        return max(self.window.until - self.window.since, 0) * len(self.lease.gpus)
+
+    @cached_property
+    def gpus(self) -> dict[str, LeasedGpu]:
+        """Its GPUs by id. While it is active, they have the model that runs saw on them."""
+        return {gpu.id: gpu for gpu in self.lease.gpus}
+
+    @cached_property
+    def vacancies(self) -> defaultdict[str, list[tuple[Period, float]]]:
+        """While it is active: each GPU's intervals in order, with the part of the GPU that had no job."""
+        return defaultdict(list)
 
     def seconds_without_a_job(self, since: float) -> list[tuple[LeasedGpu, float]]:
         """Each GPU of an active lease, with its vacant seconds from that Unix time on."""
@@ -79,10 +116,6 @@ class Use:
         return since
 
 
-def _reach_of(coverage: Coverage) -> tuple[Period | None, float]:
-    return coverage.certain(), coverage.whole_since()
-
-
 class LeaseUse:
     """Leases with their present claims and, after `read`, their past use.
 
@@ -96,13 +129,13 @@ class LeaseUse:
         since, until = period.since, min(period.until, now)
         self._uses = {it.id: Use(it, Period(max(it.start, since), min(it.end, until))) for it in leases}
         self.uses = list(self._uses.values())
-        self._reach = lru_cache(maxsize=1)(_reach_of)
+        self._reach = lru_cache(maxsize=1)(lambda coverage: (coverage.certain(), coverage.whole_since()))
         self._assignment = assign_leases(leases, slots or (), now)
         for slot in slots or ():
             for live in slot.gpus if slot.claimed else ():
                 for use, _ in self.on(slot.machine, live.gpu):
                     if use.lease.is_for(slot.owner, slot.group):
-                        use.claims.append((slot, slot.activity(live)))
+                        use.claims = [*use.claims, (slot, slot.activity(live))]
                         break
 
     def read(self, table: AllocationTable) -> None:
@@ -118,26 +151,24 @@ class LeaseUse:
         ):
             use = self._uses[lease]
             use.held, use.used, use.idle, use.unplaced, use.last_active = figures
-        for reservation in table.reservations:
-            self._uses[reservation.lease.id].gpus.update({gpu.id: gpu for gpu in reservation.gpus})
-        for number, vacant, down in table.database.stream(
-            """SELECT reservation, fsum(gpus * (until - since)), fsum(gpus_down * (until - since))
-            FROM vacancies GROUP BY ALL ORDER BY ALL"""
+        for lease, vacant, down in table.database.stream(
+            """SELECT lease, fsum(gpus * (until - since)), fsum(gpus_down * (until - since))
+            FROM vacancies GROUP BY lease"""
         ):
-            reservation = table.reservations[number]
-            self._uses[reservation.lease.id].vacant.append((reservation.gpus[0], vacant))
-            self._uses[reservation.lease.id].down += down
-        active = [use.lease.id for use in self.uses if use.lease.status(self.now) == "active"]
+            self._uses[lease].vacant, self._uses[lease].down = vacant, down
+        active = {use.lease.id: use for use in self.uses if use.lease.status(self.now) == "active"}
+        for lease, gpu_set, _ in table.reservations:
+            if lease.id in active:
+                active[lease.id].gpus.update({gpu.id: gpu for gpu in gpu_set.gpus})
         for number, since, until, vacant in table.database.stream(
             """SELECT reservation, since, until, gpus FROM vacancies
             WHERE lease IN (SELECT unnest(?::JSON::BIGINT[])) ORDER BY since""",
-            str(active),
+            str(list(active)),
         ):
-            reservation = table.reservations[number]
+            lease, gpu_set, _ = table.reservations[number]
             # Jobs fill a count from its first GPU on.
-            for before, gpu in zip(range(math.ceil(vacant)), reversed(reservation.gpus)):
-                part = min(vacant - before, 1)
-                self._uses[reservation.lease.id].vacancies[gpu.id].append((Period(since, until), part))
+            for before, gpu in zip(range(math.ceil(vacant)), reversed(gpu_set.gpus)):
+                active[lease.id].vacancies[gpu.id].append((Period(since, until), min(vacant - before, 1)))
 
     def on(self, machine: str, gpu: Gpu) -> Iterator[tuple[Use, LeasedGpu]]:
         """The leases that answer for the GPU now, the latest first. Some may have ended."""
@@ -187,37 +218,31 @@ class LeaseUse:
         since = max([use.lease.start, *filter(None, dates or [use.last_active])])
         return since if dates or self.is_known(use, coverage, since) else None
 
-    def note_unknown(self, coverage: Coverage) -> None:
-        begun = [use for use in self.uses if use.window.overlap(*self.period)]
-        unknown = ", ".join(str(use.lease.id) for use in begun if not self.is_known(use, coverage))
-        if unknown:
-            coverage.notes.append(f"the history may lack runs on the GPUs of lease(s) {unknown}")
-
     def table(self, coverage: Coverage) -> Table:
-        rows = []
+        """The table of `report leases`. Its warning goes to the coverage."""
+        rows, unknown = [], []
         for use in self.uses:
-            vacant = sum(seconds for _, seconds in use.vacant)
-            figures = {
-                "GPUHoursUsed": to_hours(use.used),
-                "GPUHoursIdle": to_hours(use.idle),
-                "GPUHoursUnmeasured": to_hours(max(use.held - use.used - use.idle, 0)),
-                "GPUHoursOthers": to_hours(max(round(use.reserved - use.held - vacant - use.down, 5), 0)),
-                "GPUHoursDown": to_hours(use.down),
-                "GPUHoursReservedIdle": to_hours(vacant)
-                if self.is_known(use, coverage) or not use.reserved
-                else None,
-            }
-            verdict = {"Use": self.verdict(use, coverage), "GPUHoursReserved": to_hours(use.reserved)}
-            rows.append({**lease_row(use.lease, self.now), **verdict, **figures})
-        self.note_unknown(coverage)
-        shown = "Lease", "Owner", "Machine", "Expires", "Status"
-        titles = "RESERVED", "USED", "IDLE", "UNMEASURED", "OTHERS", "NO-JOB"
-        kinds = "Reserved", "Used", "Idle", "Unmeasured", "Others", "ReservedIdle"
-        columns = [
-            *(column if column.field in shown else column._replace(title=None) for column in LEASE_COLUMNS),
-            Column("Use", "USE"),
-            *(Column(f"GPUHours{kind}", title, hours) for kind, title in zip(kinds, titles)),
-            *KIND_COLUMNS,
-            Column("GPUHoursDown", "DOWN" if any(use.down for use in self.uses) else None, hours),
-        ]
+            reserved = use.reserved
+            is_known = not reserved or self.is_known(use, coverage)
+            if not is_known:
+                unknown.append(str(use.lease.id))
+            rows.append(
+                {
+                    **lease_row(use.lease, self.now),
+                    "Use": self.verdict(use, coverage),
+                    "GPUHoursReserved": _to_hours(reserved),
+                    "GPUHoursUsed": _to_hours(use.used),
+                    "GPUHoursIdle": _to_hours(use.idle),
+                    "GPUHoursUnmeasured": _to_hours(max(use.held - use.used - use.idle, 0)),
+                    "GPUHoursOthers": _to_hours(
+                        max(round(reserved - use.held - use.vacant - use.down, 5), 0)
+                    ),
+                    "GPUHoursReservedIdle": _to_hours(use.vacant) if is_known else None,
+                    "GPUHoursDown": _to_hours(use.down),
+                }
+            )
+        if unknown:
+            coverage.notes.append(f"the history may lack runs on the GPUs of lease(s) {', '.join(unknown)}")
+        down = Column("GPUHoursDown", "DOWN" if any(use.down for use in self.uses) else None, _hours)
+        columns = [*_USE_COLUMNS, *KIND_COLUMNS, down]
         return Table("Leases and their use, in GPU-hours", columns, rows, None, "There are no leases.")

@@ -135,7 +135,7 @@ def gpu_strips(found: HoursTable) -> Strips | None:
             FROM {_PIECES}
             WHERE strip IN (SELECT strip FROM strips) AND step < {steps.number} AND seconds > 0
             GROUP BY strip, step, kind)
-        GROUP BY ALL"""
+        GROUP BY ALL ORDER BY strip, step"""
     waited = _parts_with_demand(found, steps)
     for strip, step, cause, use, owner in database.stream(steps.bound(query)):
         cause = "free-with-demand" if cause == "free" and waited[step] > 0.5 else cause
