@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any
 
 from condor_gpu_monitor.cli.pool import report_options as options
 from condor_gpu_monitor.cli.pool.report_output import print_item, print_report, warn
@@ -25,10 +24,8 @@ from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.reports.capacity.figures import PeriodFigures
 from condor_gpu_monitor.pool.reports.capacity.inventory import GpuInventory, inventory_of
 from condor_gpu_monitor.pool.reports.capacity.matching import Spellings
-from condor_gpu_monitor.pool.reports.capacity.report import capacity_table, installed_statement, period_before
-from condor_gpu_monitor.pool.reports.capacity.samples import is_sampled
+from condor_gpu_monitor.pool.reports.capacity.report import CapacityReport, period_before
 from condor_gpu_monitor.pool.reports.capacity.verdict import RULES
-from condor_gpu_monitor.pool.reports.capacity.views import conclusions, narrow_tables
 from condor_gpu_monitor.pool.reports.hours.table import hours_table
 from condor_gpu_monitor.pool.reports.sources import Sources
 
@@ -55,7 +52,6 @@ def run(arguments: argparse.Namespace) -> int:
     sources = options.sources_of(arguments, both=True)
     sheet, notes = options.inventory_of(arguments), list[str]()
     leases, spellings = sources.leases_to_count(options.leases_of(arguments), notes), Spellings()
-    needs: dict[str, Any] = {"attributes": grouping.attributes, "daily": "day" in grouping.names, "now": now}
 
     @cache
     def inventory() -> GpuInventory | None:
@@ -66,26 +62,28 @@ def run(arguments: argparse.Namespace) -> int:
 
     def read(sources: Sources, period: Period) -> PeriodFigures:
         if not sources.archive:
-            with allocation_table(sources.history(period), leases, **needs) as table:
+            with allocation_table(
+                sources.history(period), leases, now=now, **grouping.table_options
+            ) as table:
                 return PeriodFigures(table, grouping, inventory(), spellings)
-        with hours_table(sources, period, leases, sheet, **needs) as found:
-            return PeriodFigures(found, grouping, sheet if is_sampled(found) else inventory(), spellings)
+        with hours_table(sources, period, leases, sheet, now=now, **grouping.table_options) as found:
+            return PeriodFigures(found, grouping, sheet if found.is_sampled else inventory(), spellings)
 
     with _rereadable(sources) if earlier else nullcontext(sources) as sources:
         figures, before = read(sources, period), read(sources, earlier) if earlier else None
-    table, coverage = capacity_table(figures, before), figures.coverage
+    report, coverage = CapacityReport(figures, before), figures.coverage
     coverage.notes += notes
-    statement = f"{coverage.statement()} {installed_statement(figures)}".strip()
-    if arguments.form != "text" or not table.rows:
-        print_report(table, arguments.form, statement, coverage)
+    statement = f"{coverage.statement()} {report.statement()}".strip()
+    if arguments.form != "text" or not report.table.rows:
+        print_report(report.table, arguments.form, statement, coverage)
         return 0
     warn([*coverage.gaps, *coverage.notes])
-    for part in narrow_tables(table, figures, before):
+    for part in report.narrow_tables():
         print(f"{printable(part.title)}\n")
         write_table(part, "text")
         print()
     print("Conclusions\n")
-    for name, verdict, reasons in conclusions(table, figures, before):
+    for name, verdict, reasons in report.conclusions():
         print_item(f"{name}: {verdict}. {reasons}")
     print_item(f"The rules. {RULES}")
     print(f"\n{printable(statement)}")

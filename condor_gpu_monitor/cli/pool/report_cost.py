@@ -9,7 +9,7 @@ import time
 from contextlib import nullcontext
 
 from condor_gpu_monitor.cli.pool import report_options as options
-from condor_gpu_monitor.cli.pool.report_output import print_report, warn
+from condor_gpu_monitor.cli.pool.report_output import print_report, save, warn
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host.files import make_folders
 from condor_gpu_monitor.common.inputs.times import show_time
@@ -172,7 +172,6 @@ def _save_invoices(bill: IssuedBill, folder: str | None, written: float, notes: 
     if not folder:
         return ""
     from condor_gpu_monitor.pool.reports.page.render import render
-    from condor_gpu_monitor.pool.reports.page.saving import save_page
 
     try:
         make_folders(folder)
@@ -180,7 +179,8 @@ def _save_invoices(bill: IssuedBill, folder: str | None, written: float, notes: 
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}") from None
     for name, values in bill.pages():
-        save_page(os.path.join(folder, name), render("invoice.html", written, statement="", **values))
+        page = render("invoice.html", written, statement="", **values)
+        save(os.path.join(folder, name), page.encode(errors="backslashreplace"))
         others.discard(name)
     if others:
         notes.append(f"{folder} has {len(others)} page(s) that are not of this bill, such as {min(others)}")

@@ -24,10 +24,8 @@ def run(arguments: argparse.Namespace) -> int:
     period, grouping = options.period_of(arguments, now), options.grouping_of(arguments)
     # Beside files, --pool names the collector that knows the installed GPUs.
     sources, inventory = options.sources_of(arguments, both=True), options.inventory_of(arguments)
-    leases, daily = options.leases_of(arguments), "day" in grouping.names
-    with hours_table(
-        sources, period, leases, inventory, attributes=grouping.attributes, daily=daily, now=now
-    ) as found:
+    leases = options.leases_of(arguments)
+    with hours_table(sources, period, leases, inventory, now=now, **grouping.table_options) as found:
         table, coverage = cause_table(found, grouping, leases), found.table.coverage
     coverage.notes += inventory.warnings if inventory else []
     print_report(table, arguments.form, f"{coverage.statement()} {found.statement}", coverage)

@@ -8,9 +8,10 @@ import time
 
 from condor_gpu_monitor.cli.pool import report_options as options
 from condor_gpu_monitor.cli.pool.report_cost import asks_for
-from condor_gpu_monitor.cli.pool.report_output import warn
+from condor_gpu_monitor.cli.pool.report_output import save, warn
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.pool.billing.closed import ClosedBills
+from condor_gpu_monitor.pool.billing.cost import Bill
 from condor_gpu_monitor.pool.reports.job.gather import job_report
 
 
@@ -27,9 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Other reports need not wait for Jinja to load.
-    from condor_gpu_monitor.pool.reports.page.pool import PoolPage
+    from condor_gpu_monitor.pool.reports.page.pool import pool_page
     from condor_gpu_monitor.pool.reports.page.render import job_page
-    from condor_gpu_monitor.pool.reports.page.saving import save_page
 
     if not arguments.output and sys.stdout.isatty():
         raise UserError("give --output FILE, or redirect the page to a file")
@@ -40,20 +40,17 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         period, rates = options.period_of(arguments, now), options.rates_of(arguments)
         closed = ClosedBills(sources.archive).of(period) if rates and sources.archive else None
-        page, warnings = PoolPage(
-            sources,
-            period,
-            options.leases_of(arguments),
-            rates,
-            options.inventory_of(arguments),
-            options.grouping_of(arguments),
-            arguments.payer,
-            arguments.allow_partial,
-            closed if closed and asks_for(closed.bill, arguments) else None,
-        ).write(now)
+        closed = closed if closed and asks_for(closed.bill, arguments) else None
+        leases, sheet = options.leases_of(arguments), options.inventory_of(arguments)
+        grouping = options.grouping_of(arguments)
+        bill = Bill(grouping, period, rates, arguments.payer) if rates and not closed else None
+        page, warnings = pool_page(
+            sources, period, leases, sheet, rates, bill, closed, arguments.allow_partial, now
+        )
     warn(warnings)
+    content = page.encode(errors="backslashreplace")
     if arguments.output in (None, "-"):
-        sys.stdout.buffer.write(page.encode(errors="backslashreplace"))
+        sys.stdout.buffer.write(content)
     else:
-        save_page(arguments.output, page)
+        save(arguments.output, content)
     return 0

@@ -1,4 +1,4 @@
-"""Printing a report, with its warnings and what it covers."""
+"""Printing or saving a report, with its warnings and what it covers."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any
 
+from condor_gpu_monitor.common.errors import UserError
+from condor_gpu_monitor.common.host.files import save_output
 from condor_gpu_monitor.common.tables.columns import Table
 from condor_gpu_monitor.common.tables.text import printable
 from condor_gpu_monitor.common.tables.writers import json_encoder, write_table
@@ -32,6 +34,14 @@ def print_report(table: Table, form: str, statement: str, coverage: Coverage | N
         print(f"{printable(table.title)}\n")
     write_table(table, form)
     print("\n" * (form == "text") + printable(statement), file=sys.stdout if form == "text" else sys.stderr)
+
+
+def save(path: str, content: bytes) -> None:
+    """Nobody sees half of the file. An older file's mode stays, and a new one's follows the umask."""
+    try:
+        save_output(path, content)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
 def print_item(text: str) -> None:

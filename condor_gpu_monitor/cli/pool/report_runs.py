@@ -9,9 +9,7 @@ import time
 from typing import cast
 
 from condor_gpu_monitor.cli.pool import report_options as options
-from condor_gpu_monitor.cli.pool.report_output import print_report, warn
-from condor_gpu_monitor.common.errors import UserError
-from condor_gpu_monitor.common.host.files import save_output
+from condor_gpu_monitor.cli.pool.report_output import print_report, save, warn
 from condor_gpu_monitor.common.tables.columns import Row, Table
 from condor_gpu_monitor.common.tables.text import printable
 from condor_gpu_monitor.pool.allocation.table import allocation_table
@@ -50,10 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     with allocation_table(history, leases, attributes=attributes, cuts=cuts, charges=bool(rates)) as table:
         rows = RunRows(table, rates, *Grouping([arguments.payer or "owner"], arguments.roll_up).sql(table))
         if arguments.parquet:
-            try:
-                save_output(arguments.parquet, rows.as_parquet())
-            except OSError as error:
-                raise UserError(f"cannot write {arguments.parquet}: {error.strerror}") from None
+            save(arguments.parquet, rows.as_parquet())
             warn([*coverage.gaps, *coverage.notes])
             print(printable(f"{coverage.statement()} Wrote {arguments.parquet}."), file=sys.stderr)
         else:

@@ -20,12 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     period, grouping = options.period_of(arguments, time.time()), options.grouping_of(arguments)
-    sources = options.sources_of(arguments)
-    history, daily = sources.history(period), "day" in grouping.names
+    history = options.sources_of(arguments).history(period)
     leases = options.leases_of(arguments) if "lease" in grouping.names else []
-    with allocation_table(
-        history, leases, attributes=grouping.attributes, daily=daily, charges=False
-    ) as table:
+    with allocation_table(history, leases, charges=False, **grouping.table_options) as table:
         usage = usage_table(table, grouping)
     print_report(usage, arguments.form, history.coverage.statement(), history.coverage)
     return 0

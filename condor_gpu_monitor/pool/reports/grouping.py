@@ -14,6 +14,8 @@ from condor_gpu_monitor.common.names import group_key
 from condor_gpu_monitor.common.tables.columns import Column, Row
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
 
+RowKey = tuple[Any, ...]
+
 
 class Key(NamedTuple):
     name: str
@@ -40,6 +42,7 @@ KEYS = {
     )
 }
 _DATES = "day", "month"
+_DEEPEST = 20  # levels of subgroups that have subtotals
 MOST_KEYS = 8
 
 
@@ -52,7 +55,7 @@ def _key_named(name: str) -> Key:
 
 
 class Grouping:
-    """The keys of a report's rows. A row's key is a tuple with a value for each of `keys`.
+    """The keys of a report's rows. A `RowKey` has a value for each of `keys`.
 
     `names` may each hold several, with commas. Groups deeper than `depth` count as their parents.
     """
@@ -65,6 +68,11 @@ class Grouping:
         self.keys = list({key.name.lower(): key for key in keys}.values())
         self.names, self.depth = [key.name for key in self.keys], depth
         self.attributes = [name for name in self.names if name not in KEYS]
+
+    @property
+    def table_options(self) -> dict[str, Any]:
+        """The keyword arguments with which `allocation_table` has these keys."""
+        return {"attributes": self.attributes, "daily": "day" in self.names}
 
     def sql(self, table: AllocationTable) -> list[str]:
         """Each key's expression on `allocations`. Pass the values that they give through `decoded`."""
@@ -82,7 +90,7 @@ class Grouping:
                 array_to_string(string_split(acct_group, '.')[:{self.depth}], '.'))"""
         return [sql if key.column else f"nullif({sql}, 'null')" for key, sql in zip(self.keys, found)]
 
-    def decoded(self, values: Sequence[Any]) -> tuple[Any, ...]:
+    def decoded(self, values: Sequence[Any]) -> RowKey:
         """A row's key, from a query's row that begins with the expressions of `sql`."""
         return tuple(it if key.column or it is None else json.loads(it) for key, it in zip(self.keys, values))
 
@@ -110,9 +118,9 @@ class Grouping:
 
     def sort(self, rows: list[Row], size: Callable[[Row], Any]) -> None:
         """Sort the rows key by key: dates in their order, and other values largest first."""
-        sizes: defaultdict[tuple[Any, ...], Any] = defaultdict(int)
+        sizes: defaultdict[RowKey, Any] = defaultdict(int)
 
-        def prefixes(row: Row) -> list[tuple[Any, ...]]:
+        def prefixes(row: Row) -> list[RowKey]:
             values = tuple(row[key.field] for key in self.keys)
             return [values[: count + 1] for count in range(len(values))]
 
@@ -126,22 +134,26 @@ class Grouping:
             ]
         )
 
-    def families(self, keys: Iterable[tuple[Any, ...]]) -> list[tuple[Row, list[tuple[Any, ...]]]]:
-        """For each group that has subgroups: a label, and the keys of its own rows and of theirs."""
+    def by_group(self, keys: Iterable[RowKey]) -> dict[str, list[RowKey]]:
+        """For each group and each of its parents: the keys of its own rows and of its subgroups'."""
         if "group" not in self.names:
-            return []
-        index, members, parents = self.names.index("group"), defaultdict(list), set()
+            return {}
+        index, members = self.names.index("group"), defaultdict(list)
         spellings: dict[str, str] = {}
         for key in sorted(keys, key=lambda key: key[index] or "", reverse=True):
-            parts = key[index].split(".", 20) if key[index] else []
+            parts = key[index].split(".", _DEEPEST) if key[index] else []
             for count in range(1, len(parts) + 1):
                 name = ".".join(parts[:count])
-                name = spellings.setdefault(group_key(name), name)
-                members[name].append(key)
-                parents.update([name] if count < len(parts) else [])
+                members[spellings.setdefault(group_key(name), name)].append(key)
+        return members
+
+    def families(self, keys: Iterable[RowKey]) -> list[tuple[Row, list[RowKey]]]:
+        """A label and the keys of a subtotal, for each group that has subgroups."""
+        groups = self.by_group(keys)
         return [
-            ({**self.label(""), "Group": f"all of {name}"}, members[name])
-            for name in sorted(parents, key=str.lower)
+            ({**self.label(""), "Group": f"all of {name}"}, groups[name])
+            for name in sorted(groups, key=str.lower)
+            if any(len(key[self.names.index("group")]) > len(name) for key in groups[name])
         ]
 
     def warnings(self, rows: Sequence[Row]) -> list[str]:

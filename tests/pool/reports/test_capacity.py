@@ -1,5 +1,7 @@
 """`report capacity`, and its inventory."""
 
+import re
+
 import pytest
 
 from condor_gpu_monitor.pool.ads.live import LiveSlot
@@ -185,6 +187,13 @@ def test_each_compared_period_stands_alone(command):
     result = review(command, rotated, *DAY_ONE, "--compare")
     assert result.json[0]["Verdict"] == "enough" and "PARTIAL" not in result.err
     assert "in the period before, the history of ap1 reaches back only" in result.err
+
+
+def test_a_group_has_a_subtotal_for_a_subgroup_of_the_period_before(command):
+    jobs = [(-9, "user1", "physics.cms"), (3, "user1", "physics"), (5, "user2", "physics"), (7, "user3", "x")]
+    ads = [waited(n, n, at, owner=owner, AcctGroup=group) for n, (at, owner, group) in enumerate(jobs, 1)]
+    text = review(command, ads, *DAY_ONE, "--compare", "--by", "group,owner", form=()).out
+    assert re.search(r"all of physics .* 2 +2h 30m +3h", text)
 
 
 def test_a_piped_history_is_compared_too(command, monkeypatch):

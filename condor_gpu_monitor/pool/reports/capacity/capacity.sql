@@ -10,7 +10,7 @@ SELECT a.* REPLACE (k.machine AS machine, k.model AS model_name), weight, slice_
     END AS listed
 FROM allocations a
 JOIN (SELECT * REPLACE (periods::STRUCT(since DOUBLE, until DOUBLE)[] AS periods) FROM kinds) k
-    ON k.kind = kind_of(a.machine, a.model, a.profile, share, part, gpu_id)
+    ON k.kind = hash(a.machine, a.model, a.profile, if(a.model IS NULL, gpu_id, NULL), share, part)
 WHERE selected;
 
 -- A run is judged for a smaller GPU by its peak memory and its average use, if it had a whole one.
@@ -31,7 +31,7 @@ CREATE OR REPLACE MACRO capacity_peaks(keyed) AS TABLE
 WITH changes AS NOT MATERIALIZED (
     SELECT key, device, round(1e6 * weight / part)::BIGINT AS whole,
         coalesce(device IN (SELECT device FROM holdings SEMI JOIN shared_holdings USING (holding)), false) AS is_shared,
-        unnest([floor(since), floor(until)]) AS moment,
+        unnest([floor(since)::BIGINT, floor(until)::BIGINT]) AS moment,
         unnest([1, -1]) * round(1e6 * weight * held / (until - since))::BIGINT AS change
     FROM query_table(keyed) WHERE started > 0),
 on_shared AS (
@@ -39,7 +39,9 @@ on_shared AS (
         sum(sum(change)) OVER (PARTITION BY key, device ORDER BY moment))::BIGINT AS level
     FROM changes WHERE is_shared GROUP BY key, device, moment),
 levels AS (
-    SELECT key, sum(change) OVER (PARTITION BY key ORDER BY moment, change ROWS UNBOUNDED PRECEDING) AS level
+    -- Within a second, ends come before starts. One integer sorts twice as fast as two columns.
+    SELECT key, sum(change) OVER (
+        PARTITION BY key ORDER BY 2 * moment + (change > 0)::INT ROWS UNBOUNDED PRECEDING) AS level
     FROM (
         SELECT key, moment, change FROM changes WHERE NOT is_shared
         UNION ALL

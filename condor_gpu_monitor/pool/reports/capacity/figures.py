@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, time, timedelta
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from condor_gpu_monitor.common.inputs.times import month_start
 from condor_gpu_monitor.common.tables.columns import Row, to_hours
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
-from condor_gpu_monitor.pool.history.coverage import Period
+from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 from condor_gpu_monitor.pool.history.run import part_of_device
 from condor_gpu_monitor.pool.reports.capacity.inventory import GpuInventory, Installed
 from condor_gpu_monitor.pool.reports.capacity.matching import (
@@ -25,20 +25,13 @@ from condor_gpu_monitor.pool.reports.capacity.matching import (
     counts_over_time,
     with_gpu_names,
 )
-from condor_gpu_monitor.pool.reports.capacity.samples import (
-    QueuedDemand,
-    demands,
-    installed_table,
-    is_sampled,
-    sampled_inventory,
-)
-from condor_gpu_monitor.pool.reports.grouping import Grouping
+from condor_gpu_monitor.pool.reports.capacity.samples import QueuedDemand, demands, sampled_inventory
+from condor_gpu_monitor.pool.reports.grouping import Grouping, RowKey
 from condor_gpu_monitor.pool.reports.hours.table import HoursTable
 
 HEADROOM = 1.1  # on a run's peak memory
 _HAS_SLICES = re.compile(r"\b(A30|[AH][128]00|H20|G?[BH][23]00|RTX PRO [56]000|MI3\d\d[AX])\b", re.IGNORECASE)
 _KEYS_OF_A_GPU = {"model", "machine", "gpu", "day", "month"}
-_KIND = "kind_of(machine, model, profile, share, part, gpu_id)"
 _SUMS = "used", "idle", "unmeasured", "reserved", "unlisted", "flocked", "sized", "in_slice", "in_smaller"
 # The sums that some causes of `report hours` go to.
 _SUM_OF_CAUSE = {
@@ -47,7 +40,24 @@ _SUM_OF_CAUSE = {
     **dict.fromkeys(("quarantine", "offline", "draining", "closed", "down"), "out_of_service"),
     "stranded": "stranded",
 }
-RowKey = tuple[Any, ...]
+
+
+class _Kind(NamedTuple):
+    """One kind of GPU on one machine, with what the period's rows say of it. `id` is as in capacity.sql."""
+
+    id: int
+    gpu: SeenGpu
+    share: float
+    part: float
+    memory: float | None
+    has_runs: bool
+    all_selected: bool
+    first: float | None
+    last: float
+
+    @property
+    def is_whole(self) -> bool:
+        return self.share == 1 and not self.gpu.profile
 
 
 @dataclass
@@ -55,14 +65,11 @@ class CapacitySums:
     """One row's sums. `seconds` are of whole GPUs: `installed`, and those of `_SUMS` and `_SUM_OF_CAUSE`."""
 
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    waits: Sequence[Any] = (0, None, None)  # their number, median and 95th percentile
     models: Iterable[str | None] = ()  # of the whole GPUs that were held
     peak: float = 0.0
     most_installed: float = 0.0
     span: Period = field(default_factory=Period)  # its day or month, or the whole period
-    demands: set[QueuedDemand] = field(
-        default_factory=set
-    )  # of the waiting jobs that its GPUs may have suited
+    demands: set[QueuedDemand] = field(default_factory=set)  # those that its GPUs may have suited
 
 
 class PeriodFigures:
@@ -70,9 +77,6 @@ class PeriodFigures:
 
     If the table comes with an archive's samples, `inventory` stands only for the time before those.
     """
-
-    period: Period  # with its open ends closed at those of the history
-    is_whole: bool  # all of its jobs were read and selected
 
     def __init__(
         self,
@@ -82,21 +86,28 @@ class PeriodFigures:
         spellings: Spellings,
     ) -> None:
         table = source.table if isinstance(source, HoursTable) else source
-        sampled = source if isinstance(source, HoursTable) and is_sampled(source) else None
+        sampled = source if isinstance(source, HoursTable) and source.is_sampled else None
         inventory = sampled_inventory(sampled, inventory) if sampled else inventory
         self.grouping, self.inventory, self.coverage = grouping, inventory, table.coverage
-        self.has_reserved = table.has_reserved
+        self.has_reserved, kinds = table.has_reserved, list(_kinds(table, inventory))
+        self.period = sampled.period if sampled else _closed_period(self.coverage, kinds)
+        has_all = not self.coverage.gaps and self.coverage.certain() is not None
+        self.is_whole = has_all and all(it.all_selected for it in kinds)  # Every job was read and selected.
         self.by_key: defaultdict[RowKey, CapacitySums] = defaultdict(CapacitySums)
         self.unlisted: set[str] = set()  # the machines and models that the inventory lacks at some time
         self._memories: dict[str | None, float] = {}  # MiB, by model
-        matcher = self._create_kinds(table, spellings)
-        self.period = sampled.period if sampled else self.period
+        # The waits' number, median and 95th percentile, by the keys of a row or a total that has held hours.
+        self._waits: dict[frozenset[RowKey], Sequence[Any]] = {frozenset(): (0, None, None)}
+        seen = [it.gpu for it in kinds if it.has_runs]
+        matcher = InventoryMatcher(inventory.rows if inventory else (), seen, spellings)
+        self._create_kinds(table, kinds, matcher)
         self.has_installed = (
             bool(inventory)
             and set(grouping.names) <= _KEYS_OF_A_GPU
             and self.period.since < self.period.until
         )
         self._add_held(table)
+        self._add_total_waits(table)
         if inventory and self.has_installed:
             self._add_installed(table, [(*matcher.names(row), row) for row in inventory.rows])
         self.has_causes = bool(sampled and sampled.selects_all and self.has_installed)
@@ -107,52 +118,33 @@ class PeriodFigures:
         if sampled and self.has_demand:
             self._add_demand(sampled, matcher)
 
-    def _create_kinds(self, table: AllocationTable, spellings: Spellings) -> InventoryMatcher:
-        """Matches each kind of GPU on each machine with the inventory. Sets `period` and `is_whole`."""
-        database, coverage, inventory = table.database, table.coverage, self.inventory
-        found = database.rows(
-            f"""CREATE OR REPLACE MACRO {_KIND} AS
-                hash([machine, model, profile, if(model IS NULL, gpu_id, NULL)], [share, part]);
-            SELECT {_KIND}, machine, model, profile, share, part, if(model IS NULL, gpu_id, NULL),
-                min(memory_total), count(run) > 0, min(since) FILTER (started > 0),
-                max(until) FILTER (started > 0), bool_and(selected OR run IS NULL)
-            FROM allocations GROUP BY ALL ORDER BY 2, 3"""
-        )
-        self.is_whole = not coverage.gaps and coverage.certain() is not None and all(it[-1] for it in found)
-        complete, (since, until) = coverage.complete() or Period(math.inf, -math.inf), coverage.period
-        self.period = Period(
-            since if math.isfinite(since) else min([complete.since, *filter(None, (it[-3] for it in found))]),
-            until if math.isfinite(until) else max([complete.until, *filter(None, (it[-2] for it in found))]),
-        )
-        kinds = []
-        for kind, machine, model, profile, share, part, gpu_id, memory, has_runs, first, last, _ in found:
-            # A running job's ad, or one from a node with the stock monitor, may give only its GPU's id.
-            if known := inventory and inventory.devices.get(gpu_id):
-                model, profile, share, part = known.model, known.profile, known.share, part_of_device(known)
-            kinds.append((kind, SeenGpu(machine, model, profile), share, part, memory, has_runs, first, last))
-        seen = [it[1] for it in kinds if it[5]]
-        matcher = InventoryMatcher(inventory.rows if inventory else (), seen, spellings)
-        matches = {gpu: matcher.match(gpu) for gpu in {it[1] for it in kinds}}
-        for _, gpu, share, _, memory, _, first, last in kinds:
-            match = matches[gpu]
-            if memory and match.model and share == 1 and not gpu.profile:
-                self._memories[match.model] = min(memory, self._memories.get(match.model, math.inf))
-            if first and sum(it.overlap(first, last) for it in match.listed) < last - first - 1:
+    def _create_kinds(
+        self, table: AllocationTable, kinds: Sequence[_Kind], matcher: InventoryMatcher
+    ) -> None:
+        """Creates the table `kinds`, which has each one's match in the inventory."""
+        matches = {gpu: matcher.match(gpu) for gpu in {it.gpu for it in kinds}}
+        for it in kinds:
+            gpu, match = it.gpu, matches[it.gpu]
+            if it.memory and match.model and it.is_whole:
+                self._memories[match.model] = min(it.memory, self._memories.get(match.model, math.inf))
+            if (
+                it.first
+                and sum(at.overlap(it.first, it.last) for at in match.listed) < it.last - it.first - 1
+            ):
                 self.unlisted.add(gpu.model if gpu.model and matcher.lacks_model(gpu) else gpu.machine or "")
-        database.create_table(
+        table.database.create_table(
             "kinds",
             "kind UBIGINT, machine TEXT, model TEXT, weight DOUBLE, slice_memory DOUBLE, "
             "smaller_memory DOUBLE, periods JSON",
-            (self._kind_row(kind, gpu, matches[gpu], share, part) for kind, gpu, share, part, *_ in kinds),
+            (self._kind_row(it, matches[it.gpu]) for it in kinds),
         )
-        return matcher
 
-    def _kind_row(self, kind: int, gpu: SeenGpu, match: Match, share: float, part: float) -> Sequence[Any]:
-        limits = self._memory_limits(match.model)[:2] if share == 1 and not gpu.profile else (None, None)
+    def _kind_row(self, kind: _Kind, match: Match) -> Sequence[Any]:
+        limits = self._memory_limits(match.model)[:2] if kind.is_whole else (None, None)
         periods = [{"since": max(it.since, 0), "until": min(it.until, 1e18)} for it in match.listed]
         is_always = list(match.listed) == [Period()]
-        weight = part if match.is_slice else share
-        return str(kind), match.machine, match.model, weight, *limits, None if is_always else periods
+        weight = kind.part if match.is_slice else kind.share
+        return str(kind.id), match.machine, match.model, weight, *limits, None if is_always else periods
 
     def _memory_limits(self, model: str | None) -> tuple[float, float, str | None]:
         """The most MiB that fit half of the model, and the model with the next less memory, and its name.
@@ -168,34 +160,32 @@ class PeriodFigures:
         return own / 2 / HEADROOM if _HAS_SLICES.search(model) else -1, memory / HEADROOM, smaller
 
     def _add_held(self, table: AllocationTable) -> None:
-        database, grouping = table.database, self.grouping
-        keys = grouping.sql(table)
-        cells = ", ".join(f"key_{number} := {key}" for number, key in enumerate(keys))
-        texts = ", ".join(f"{key}::TEXT" for key in keys)
-        database.execute_file(__package__, "capacity.sql")
-        for _, *sums, jobs, median, slow, models, values, peak in database.stream(
+        cells = ", ".join(f"key_{number} := {key}" for number, key in enumerate(self.grouping.sql(table)))
+        table.database.execute_file(__package__, "capacity.sql")
+        for _, *sums, jobs, median, slow, models, values, peak in table.database.stream(
             f"""WITH keyed AS NOT MATERIALIZED (
-                SELECT *, struct_pack({cells}) AS cells, hash([{texts}]) AS key FROM matched)
+                SELECT *, struct_pack({cells}) AS cells, hash(cells) AS key FROM matched)
             FROM capacity_sums('keyed') LEFT JOIN capacity_peaks('keyed') USING (key)"""
         ):
-            seconds = defaultdict(float, zip(_SUMS, sums))
-            key = grouping.decoded(list(values.values()))
-            self.by_key[key] = CapacitySums(seconds, (jobs, median, slow), models or (), peak or 0.0)
-        # Percentiles don't add up, so each total needs its own. Only a group has subtotals.
-        place = grouping.names.index("group") if "group" in grouping.names else None
-        totals = [list(self.by_key), *(members for _, members in grouping.families(self.by_key))]
-        self._total_waits: dict[frozenset[RowKey], Sequence[Any]] = {}
-        if len(self.by_key) > 1:
-            members = {
-                (n, None if place is None else key[place]) for n, it in enumerate(totals) for key in it
-            }
-            database.create_table("totals", "total INT, member TEXT", members)
-            for number, *waits in database.stream(
-                f"""SELECT total, count(wait), median(wait), quantile_disc(wait, 0.95) FROM allocations
-                JOIN totals ON member IS NOT DISTINCT FROM {"NULL" if place is None else keys[place]}
-                WHERE selected GROUP BY total"""
-            ):
-                self._total_waits[frozenset(totals[number])] = waits
+            key = self.grouping.decoded(list(values.values()))
+            self.by_key[key] = CapacitySums(defaultdict(float, zip(_SUMS, sums)), models or (), peak or 0.0)
+            self._waits[frozenset([key])] = jobs, median, slow
+
+    def _add_total_waits(self, table: AllocationTable) -> None:
+        """Adds the waits of all rows together, and of each group's, since percentiles don't add up."""
+        groups = self.grouping.by_group(self.by_key)
+        totals = list({frozenset(self.by_key), *map(frozenset, groups.values())} - self._waits.keys())
+        if not totals:
+            return
+        place = self.grouping.names.index("group") if groups else 0
+        members = {(n, key[place] if groups else None) for n, keys in enumerate(totals) for key in keys}
+        table.database.create_table("totals", "total INT, member TEXT", members)
+        for number, *waits in table.database.stream(
+            f"""SELECT total, count(wait), median(wait), quantile_disc(wait, 0.95) FROM allocations
+            JOIN totals ON member IS NOT DISTINCT FROM {self.grouping.sql(table)[place] if groups else "NULL"}
+            WHERE selected GROUP BY total"""
+        ):
+            self._waits[totals[number]] = waits
 
     def _add_installed(self, table: AllocationTable, rows: list[tuple[Any, Any, Installed]]) -> None:
         """Adds the installed hours of the rows, each of which comes with its machine's and model's names."""
@@ -230,7 +220,7 @@ class PeriodFigures:
 
     def _add_demand(self, found: HoursTable, matcher: InventoryMatcher) -> None:
         """Adds the waiting jobs to the row of each model that may have suited them."""
-        installed = installed_table(found)
+        installed = found.installed_devices()
         kinds = found.table.database.rows(
             f"SELECT min(machine), model, profile, memory, capability FROM {installed} GROUP BY ALL"
         )
@@ -251,14 +241,8 @@ class PeriodFigures:
         for part in found.values():
             for name, amount in part.seconds.items():
                 seconds[name] += amount
-        first, with_waits = (
-            next(iter(found.values()), CapacitySums()),
-            [it for it in found.values() if it.waits[0]],
-        )
-        waits = with_waits[0].waits if with_waits else CapacitySums.waits
-        if len(with_waits) > 1:
-            held = {key for key, it in found.items() if "used" in it.seconds}
-            waits = self._total_waits[frozenset(held)]
+        first = next(iter(found.values()), CapacitySums())
+        waits = self._waits[frozenset(key for key, it in found.items() if "used" in it.seconds)]
         limits = [self._memory_limits(model) for part in found.values() for model in part.models]
         smaller = {name for _, _, name in limits if name}
         measured, installed = seconds["used"] + seconds["idle"], seconds["installed"]
@@ -299,6 +283,30 @@ class PeriodFigures:
             "flocked_hours": hours("flocked"),
             "period_hours": (first.span.until - first.span.since) / 3600,
         }
+
+
+def _kinds(table: AllocationTable, inventory: GpuInventory | None) -> Iterator[_Kind]:
+    for kind, machine, model, profile, gpu_id, share, part, *facts in table.database.rows(
+        """SELECT hash(machine, model, profile, bare_id, share, part), * FROM (
+            SELECT machine, model, profile, if(model IS NULL, gpu_id, NULL) AS bare_id, share, part,
+                min(memory_total), count(run) > 0, bool_and(selected OR run IS NULL),
+                min(since) FILTER (started > 0), max(until) FILTER (started > 0)
+            FROM allocations GROUP BY ALL)
+        ORDER BY machine, model"""
+    ):
+        # A running job's ad, or one from a node with the stock monitor, may give only its GPU's id.
+        if known := inventory and inventory.devices.get(gpu_id):
+            model, profile, share, part = known.model, known.profile, known.share, part_of_device(known)
+        yield _Kind(kind, SeenGpu(machine, model, profile), share, part, *facts)
+
+
+def _closed_period(coverage: Coverage, kinds: Sequence[_Kind]) -> Period:
+    """The report's period, with its open ends closed at those of the history."""
+    complete, (since, until) = coverage.complete() or Period(math.inf, -math.inf), coverage.period
+    return Period(
+        since if math.isfinite(since) else min([complete.since, *(it.first for it in kinds if it.first)]),
+        until if math.isfinite(until) else max([complete.until, *(it.last for it in kinds if it.last)]),
+    )
 
 
 def _local_spans(period: Period, names: Sequence[str]) -> Iterator[tuple[Period, Mapping[str, str]]]:

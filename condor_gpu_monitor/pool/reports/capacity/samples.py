@@ -57,25 +57,12 @@ class QueuedDemand(NamedTuple):
     throughout_last_hour: int  # the fewest that waited at any time in the span's last hour
 
 
-def is_sampled(found: HoursTable) -> bool:
-    """Whether the archive had begun to sample the GPUs before the period's end."""
-    return bool(found.sampled and found.sampled.since < found.period.until)
-
-
-def installed_table(found: HoursTable) -> str:
-    """The name of a table with the sampled devices of the view `installed`, which is slow to query twice."""
-    found.table.database.execute(
-        "CREATE TABLE IF NOT EXISTS installed_devices AS FROM installed WHERE device NOTNULL"
-    )
-    return "installed_devices"
-
-
 def sampled_inventory(found: HoursTable, sheet: GpuInventory | None) -> GpuInventory:
     """The archive's GPUs, and the sheet's for the time before the first sample."""
     first = found.sampled.since if found.sampled else found.period.until
     rows, devices, source = [], {}, "the archive"
     for machine, model, profile, gpu, share, *during in found.table.database.stream(
-        f"SELECT machine, model, profile, gpu, gpus, since, until FROM {installed_table(found)}"
+        f"SELECT machine, model, profile, gpu, gpus, since, until FROM {found.installed_devices()}"
     ):
         rows.append(Installed(machine, board_of(model), share, Period(*during), gpu))
         if model:

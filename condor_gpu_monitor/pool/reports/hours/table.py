@@ -41,6 +41,18 @@ class HoursTable(NamedTuple):
     statement: str  # where the installed GPUs are from
     selects_all: bool  # False under a constraint or some schedds' names, which select only jobs
 
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the archive had begun to sample the GPUs before the period's end."""
+        return bool(self.sampled and self.sampled.since < self.period.until)
+
+    def installed_devices(self) -> str:
+        """The name of a table with the devices of the view `installed`, which is slow to query twice."""
+        self.table.database.execute(
+            "CREATE TABLE IF NOT EXISTS installed_devices AS FROM installed WHERE device NOTNULL"
+        )
+        return "installed_devices"
+
 
 @contextmanager
 def hours_table(

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from condor_gpu_monitor.common.inputs.times import show_duration, show_time
 from condor_gpu_monitor.common.tables.text import printable
 from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.reports.capacity.samples import installed_table
 from condor_gpu_monitor.pool.reports.hours.causes import CAUSES
 from condor_gpu_monitor.pool.reports.hours.table import HoursTable
 from condor_gpu_monitor.pool.reports.page import charts
@@ -109,7 +108,7 @@ def gpu_strips(found: HoursTable) -> Strips | None:
         SELECT hash(device) AS strip, max(machine) AS machine, max(model) AS model, max(gpu) AS gpu,
             count(*) OVER () AS known
         FROM (
-            SELECT device, machine, model_name AS model, gpu, since, until FROM {installed_table(found)}
+            SELECT device, machine, model_name AS model, gpu, since, until FROM {found.installed_devices()}
             WHERE {found.selects_all}
             UNION ALL
             SELECT device, machine, model_name, gpu, since, until FROM allocations
