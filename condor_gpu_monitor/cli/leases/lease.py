@@ -25,8 +25,7 @@ from condor_gpu_monitor.leases.database import LeaseDatabase, changing, is_opera
 from condor_gpu_monitor.leases.importing import import_leases, read_leases, split_ids
 from condor_gpu_monitor.leases.lease import Lease, checked
 from condor_gpu_monitor.leases.requests import LeaseRequest, check_holder, check_unexpired, file_request
-from condor_gpu_monitor.pool.reports.leases.check import check_leases
-from condor_gpu_monitor.pool.reports.leases.enforcement import GRACE
+from condor_gpu_monitor.pool.reports.leases.check import GRACE, check_leases
 from condor_gpu_monitor.pool.reports.leases.gather import present_lease_use
 from condor_gpu_monitor.pool.reports.leases.obstacles import obstacles
 from condor_gpu_monitor.pool.reports.leases.use import KIND_COLUMNS, LEASE_COLUMNS, lease_row

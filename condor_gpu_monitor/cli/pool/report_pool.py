@@ -14,7 +14,7 @@ from condor_gpu_monitor.pool.ads.survey import survey
 from condor_gpu_monitor.pool.allocation.table import allocation_table
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.reports.pool.failures import FailureSpot, failure_spots
-from condor_gpu_monitor.pool.reports.pool.nodes import nodes_of, with_failures
+from condor_gpu_monitor.pool.reports.pool.nodes import nodes_of
 from condor_gpu_monitor.pool.reports.pool.views import needs_attention, pool_table, summary
 
 NEEDS_ATTENTION = 3
@@ -70,8 +70,7 @@ def _failure_spots(arguments: argparse.Namespace) -> list[FailureSpot]:
 
 def run(arguments: argparse.Namespace) -> int:
     leases = _current_leases(arguments)
-    nodes = nodes_of(survey(options.pool_of(arguments)), leases, time.time())
-    nodes = with_failures(nodes, _failure_spots(arguments))
+    nodes = nodes_of(survey(options.pool_of(arguments)), leases, time.time(), _failure_spots(arguments))
     troubled = list(filter(needs_attention, nodes))
     is_well = bool(nodes) and not troubled
     if not (is_well and arguments.problems and arguments.form == "text"):

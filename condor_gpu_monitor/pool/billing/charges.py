@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from decimal import Decimal, localcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import Gpu
 from condor_gpu_monitor.common.inputs.times import month_start, show_time
@@ -14,6 +14,7 @@ from condor_gpu_monitor.pool.allocation.table import AllocationTable
 from condor_gpu_monitor.pool.billing.rates import EXACT, Rate, Rates, cents
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.history.run import part_of_device
+from condor_gpu_monitor.pool.reports.grouping import RowKey
 
 # In the order of a rate's prices, and then energy.
 KINDS = "Used", "Idle", "Unmeasured", "ReservedIdle", "Energy"
@@ -23,7 +24,6 @@ BILLED = "used", "idle", "greatest(unmeasured - suspended, 0)", "reserved", "jou
 _SAME_PRICE = " AND ".join(
     f"p.{column} IS NOT DISTINCT FROM a.{column}" for column in ("payer", "span_since", "model", "profile")
 )
-RowKey = tuple[Any, ...]
 
 
 class Charge(NamedTuple):
@@ -34,7 +34,7 @@ class Charge(NamedTuple):
 
     @property
     def price(self) -> Decimal:
-        return self.rate.energy if self.kind == ENERGY else self.rate.tiers[self.tier][1][self.kind]
+        return self.rate.per_kwh if self.kind == ENERGY else self.rate.tiers[self.tier][1][self.kind]
 
 
 class Pricing:
@@ -64,7 +64,7 @@ class Pricing:
             if not rate or (since is None and rate.holds != Period()):
                 self.unpriced.add((name or "GPUs of unknown model") + _when(rates, model, profile, since))
                 continue
-            chosen.append((model, profile, since, rate.line, bool(rate.pattern.profile)))
+            chosen.append((model, profile, since, rate.line, bool(rate.profile)))
             tiers[rate.line, month] = self._tier_floors(rate, since, table.coverage.period)
         self._database.create_table(
             "chosen_rates", "model TEXT, profile TEXT, span_since DOUBLE, rate INT, by_slice BOOLEAN", chosen
@@ -73,7 +73,7 @@ class Pricing:
             "tiers",
             "rate INT, month TEXT, tier INT, floor DOUBLE, price DOUBLE[]",
             (
-                (line, month, tier, floor, [*map(float, (*rate.tiers[tier][1], rate.energy))])
+                (line, month, tier, floor, [*map(float, (*rate.tiers[tier][1], rate.per_kwh))])
                 for (line, month), floors in tiers.items()
                 for rate in [self._rates[line]]
                 for tier, floor in enumerate(floors)
@@ -110,29 +110,21 @@ class Pricing:
                 FROM prices GROUP BY ALL) p ON {_SAME_PRICE}"""
         )
 
-    def charges(
-        self, keys: Sequence[str], source: str = "allocations", quantities: Sequence[str] = BILLED
-    ) -> dict[RowKey, list[Charge]]:
+    def charges(self, keys: Sequence[str], source: str = "allocations") -> dict[RowKey, list[Charge]]:
         """The charges for each value of the SQL expressions `keys`. One with a GPU of no rate is left out.
 
-        `source` is a relation with the columns of `allocations`, and `quantities` are as in `BILLED`.
+        `source` is a relation with the columns of `allocations`.
         """
-        names = [f"key_{number}" for number in range(len(keys))]
-        sums = [
-            f"fsum(({quantity}) * charged * {weight}) AS {name}_{kind}"
-            for kind, quantity in enumerate(quantities[:ENERGY])
-            for weight, name in (("share", "board"), ("part", "device"))
-        ]
-        seconds = [f"fsum(tier_part * if(by_slice, device_{n}, board_{n}))" for n in range(ENERGY)]
+        named = ", ".join(f"{key} AS key_{number}" for number, key in enumerate(keys))
+        sums = ", ".join(f"fsum({quantity} * charged) AS sum_{n}" for n, quantity in enumerate(BILLED))
+        seconds = ", ".join(f"fsum(sum_{n} * tier_part * if(by_slice, part, share))" for n in range(ENERGY))
         found: dict[RowKey, list[Charge]] = {}
         unpriced = set()
         for row in self._database.stream(
             f"""WITH summed AS (
-                SELECT {"".join(f"{key} AS {name}, " for key, name in zip(keys, names))}
-                    {self._payer} AS payer, model, profile, span_since, {", ".join(sums)},
-                    fsum(({quantities[ENERGY]}) * charged) AS energy
+                SELECT {named}, {self._payer} AS payer, model, profile, span_since, share, part, {sums}
                 FROM {source} WHERE selected AND NOT flocked GROUP BY ALL)
-            SELECT {", ".join([*names, "rate", "tier", *seconds])}, fsum(if(tier = 0, energy, 0))
+            SELECT COLUMNS('^key_'), rate, tier, {seconds}, fsum(if(tier = 0, sum_{ENERGY}, 0))
             FROM summed a LEFT JOIN prices p ON {_SAME_PRICE}
             GROUP BY ALL"""
         ):
@@ -188,7 +180,5 @@ def cost_of(rates: Rates | None, gpus: Iterable[tuple[Gpu | LeasedGpu, float]], 
         if not rate:
             return None
         part = part_of_device(Gpu(model=gpu.model, profile=gpu.profile, share=gpu.share))
-        amount += getattr(rate.prices, price) * _exact(
-            seconds * (part if rate.pattern.profile else gpu.share)
-        )
+        amount += getattr(rate.prices, price) * _exact(seconds * (part if rate.profile else gpu.share))
     return amount / 3600 if rates else None

@@ -10,9 +10,8 @@ import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from datetime import datetime
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,31 +20,15 @@ from msgspec import DecodeError, Struct, json
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host.files import make_folder_like, replace_file
 from condor_gpu_monitor.common.host.locks import try_lock
-from condor_gpu_monitor.common.names import ModelPattern
 from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.allocation.database import Database
-from condor_gpu_monitor.pool.billing.invoice import Adjustment, IssuedBill, MaybeFloat, MaybeText
-from condor_gpu_monitor.pool.billing.rates import Prices, Rate, Rates
+from condor_gpu_monitor.pool.billing.invoice import Adjustment, IssuedBill
+from condor_gpu_monitor.pool.billing.rates import Rate, Rates
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
 
 FORMAT = 1
 _LOCALTIME = "/etc/localtime"
 _Read = TypeVar("_Read")
-
-
-class StoredRate(Struct):
-    """A `Rate`. Prices are for used, idle, unmeasured and reserved hours."""
-
-    name: str
-    line: int
-    model: str
-    profile: MaybeText
-    since: MaybeFloat
-    until: MaybeFloat
-    prices: list[Decimal]
-    tiers: list[tuple[Decimal, list[Decimal]]]
-    per_kwh: Decimal
-    grams_per_kwh: MaybeText
 
 
 class _BillFormat(Struct):
@@ -71,7 +54,7 @@ class _Summary(_Header):
 class ClosedBill(_Header):
     closed: float
     time_zone: str  # a value for TZ, or the name of a zone file beside this one
-    rates: list[StoredRate]
+    rates: list[Rate]
     leases: list[dict[str, Any]]
     statement: str
     gaps: list[str]
@@ -83,31 +66,16 @@ class ClosedBill(_Header):
         return Period(self.since, self.until)
 
     def read_rates(self) -> Rates:
-        rates = [
-            Rate(
-                it.name,
-                it.line,
-                ModelPattern(it.model, it.profile),
-                Period(
-                    -math.inf if it.since is None else it.since, math.inf if it.until is None else it.until
-                ),
-                Prices(*it.prices),
-                it.per_kwh,
-                None if it.grams_per_kwh is None else Decimal(it.grams_per_kwh),
-                tuple((above, Prices(*prices)) for above, prices in it.tiers),
-            )
-            for it in self.rates
-        ]
-        return Rates(f"the closed bill {self.bill.name}", rates, self.bill.currency, [], self.until - 1)
+        return Rates(f"the closed bill {self.bill.name}", self.rates, self.bill.currency, [], self.until - 1)
 
 
-def _stored(rate: Rate) -> StoredRate:
-    since, until = (end if math.isfinite(end) else None for end in rate.holds)
-    tiers = [(above, list(prices)) for above, prices in rate.tiers]
-    grams = None if rate.grams is None else str(rate.grams)
-    return StoredRate(
-        rate.name, rate.line, *rate.pattern, since, until, [*rate.prices], tiers, rate.energy, grams
-    )
+@contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    """Turns an OSError into a UserError that has the words `failure`, and then the cause."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{failure}: {error.strerror}") from None
 
 
 def _local(period: Period) -> list[str]:
@@ -122,22 +90,19 @@ class ClosedBills:
 
     def _summaries(self) -> dict[str, _Summary]:
         """The closed bills' summaries by name, oldest first."""
-        try:
+        with _explained(f"cannot read the closed bills in {self.folder}"):
             files = os.listdir(self.folder) if os.path.lexists(self.folder) else []
-        except OSError as error:
-            raise UserError(f"cannot read the closed bills in {self.folder}: {error.strerror}") from None
         names = [file.removesuffix(".json") for file in files if file.endswith(".json") and file[0] != "."]
         return dict(sorted(((it, self._read(it, _Summary)) for it in names), key=lambda it: it[1].since))
 
     def _read(self, name: str, kind: type[_Read]) -> _Read:
         path = self.folder / f"{name}.json"
-        try:
+        with _explained(f"cannot read the closed bill {path}"):
             content = path.read_bytes()
+        try:
             if json.decode(content, type=_BillFormat).format > FORMAT:
                 raise UserError(f"the closed bill {path} is of a later release; upgrade to read it")
             return json.decode(content, type=kind)
-        except OSError as error:
-            raise UserError(f"cannot read the closed bill {path}: {error.strerror}") from None
         except DecodeError as error:
             raise UserError(
                 f"the closed bill {path} is damaged, so restore it from a backup: {error}"
@@ -165,10 +130,8 @@ class ClosedBills:
     def create_closed_items(self, bill: str, database: Database) -> None:
         """Creates the table `closed_items`: the bill's table `items`, as it was when it was closed."""
         path, copy = self.folder / f"{bill}.parquet", Path(database.folder, "closed")
-        try:
+        with _explained(f"cannot read {path}"):
             copy.write_bytes(path.read_bytes())  # DuckDB would take a * in the archive's path for a pattern.
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}") from None
         if not database.load_parquet("closed_items", str(copy)):
             raise UserError(f"{path} is damaged, so restore it from a backup")
 
@@ -188,16 +151,15 @@ class ClosedBills:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps others from closing a bill, so that no period or adjustment is billed twice."""
-        with ExitStack() as cleanup:
-            try:
-                make_folder_like(str(self.folder), str(self.folder.parent))
-                lock = try_lock(str(self.folder / ".lock"))
-            except OSError as error:
-                raise UserError(f"cannot write to {self.folder}: {error.strerror}") from None
-            if lock is None:
-                raise UserError(f"another command is closing a bill in {self.folder}")
-            cleanup.callback(os.close, lock)
+        with _explained(f"cannot write to {self.folder}"):
+            make_folder_like(str(self.folder), str(self.folder.parent))
+            lock = try_lock(str(self.folder / ".lock"))
+        if lock is None:
+            raise UserError(f"another command is closing a bill in {self.folder}")
+        try:
             yield
+        finally:
+            os.close(lock)
 
     def close(
         self,
@@ -226,7 +188,7 @@ class ClosedBills:
             _local(period),
             time.time(),
             zone or "UTC0",
-            list(map(_stored, rates.all)),
+            rates.all,
             [
                 {**lease._asdict(), "gpus": [gpu._asdict() for gpu in lease.gpus]}
                 for lease in leases
@@ -239,13 +201,8 @@ class ClosedBills:
         )
         files[f"{bill.name}.parquet"] = database.as_parquet("FROM items")
         files[f"{bill.name}.json"] = json.encode(closed)
-        try:
+        mode = 0o644 if is_public else 0o600
+        with _explained(f"the bill is not closed: cannot write to {self.folder}"):
             for name, content in files.items():
-                replace_file(
-                    str(self.folder / name), content, durable=True, mode=0o644 if is_public else 0o600
-                )
-        except OSError as error:
-            raise UserError(
-                f"the bill is not closed: cannot write to {self.folder}: {error.strerror}"
-            ) from None
+                replace_file(str(self.folder / name), content, durable=True, mode=mode)
         return closed

@@ -11,10 +11,10 @@ from condor_gpu_monitor.common.reasons import ReportReason
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table, hours, money, to_hours
 from condor_gpu_monitor.common.tables.text import printable
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
-from condor_gpu_monitor.pool.billing.charges import ENERGY, KINDS, Charge, Pricing, RowKey, costs, in_units
+from condor_gpu_monitor.pool.billing.charges import ENERGY, KINDS, Charge, Pricing, costs, in_units
 from condor_gpu_monitor.pool.billing.rates import EXACT, Rates
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
-from condor_gpu_monitor.pool.reports.grouping import Grouping
+from condor_gpu_monitor.pool.reports.grouping import Grouping, RowKey
 
 COSTS = [f"Cost{kind}" for kind in KINDS]
 ADJUSTMENT, INVOICE = "CostAdjustment", "Invoice"
@@ -47,11 +47,7 @@ class Bill:
         self.grouping, self.period, self.rates = grouping, period, rates
         self.by_payer = Grouping([payer or payer_among(grouping)], grouping.depth)
         (self.payer,) = self.by_payer.keys
-        self.table_options: dict[str, Any] = {
-            "attributes": grouping.attributes,
-            "daily": "day" in grouping.names,
-            "cuts": rates.changes,
-        }
+        self.table_options: dict[str, Any] = {**grouping.table_options, "cuts": rates.changes}
         self.charges: dict[RowKey, list[Charge]] = {}
         self.cautions: dict[Any, list[str]] = {}  # the warnings about each payer's own hours
 
@@ -81,8 +77,8 @@ class Bill:
 
     def _warnings_of_hours(self, table: AllocationTable, payer: str) -> list[str]:
         """Warnings of hours that are charged less than the ads say, or on an assumption."""
-        has_price = any(rate.energy for rate in self.rates.all)
-        is_flat = all(rate.pattern == ("*", None) for rate in self.rates.all)
+        has_price = any(rate.per_kwh for rate in self.rates.all)
+        is_flat = all(rate.is_default for rate in self.rates.all)
         cases = {
             "were on GPUs whose model no ad names, and are priced by the row *": not is_flat
             and "if(model_name ISNULL, (held - suspended + reserved) * charged, 0)",
@@ -158,8 +154,8 @@ def priced(charges: Sequence[Charge]) -> Row:
         row["CostTotal"] = sum(row.values())
     *seconds, joules = (float(sum(it.quantity for it in charges if it.kind == n)) for n in range(len(KINDS)))
     row.update({f"GPUHours{kind}": to_hours(value) for kind, value in zip(KINDS, seconds)})
-    energies = [charge for charge in charges if charge.kind == ENERGY]
-    grams = [in_units(it.quantity, ENERGY) * it.rate.grams for it in energies if it.rate.grams is not None]
+    energies = [(it.quantity, it.rate.grams_per_kwh) for it in charges if it.kind == ENERGY]
+    grams = [in_units(quantity, ENERGY) * per_kwh for quantity, per_kwh in energies if per_kwh is not None]
     return {
         **row,
         "GPUHoursCharged": to_hours(sum(seconds)),

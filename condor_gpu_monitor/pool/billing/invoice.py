@@ -14,20 +14,20 @@ from datetime import datetime
 from decimal import Decimal
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, Optional
+from typing import Any
 
-from msgspec import Struct, to_builtins
+from msgspec import Struct, structs, to_builtins
 
 from condor_gpu_monitor.common.inputs.times import month_start, show_time
 from condor_gpu_monitor.common.names import group_key, owner_key, project_key
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table, hours, money
 from condor_gpu_monitor.pool.allocation.table import AllocationTable
 from condor_gpu_monitor.pool.allocation.warnings import warnings_by
-from condor_gpu_monitor.pool.billing.charges import ENERGY, Charge, RowKey, in_units
+from condor_gpu_monitor.pool.billing.charges import ENERGY, Charge, in_units
 from condor_gpu_monitor.pool.billing.cost import ADJUSTMENT, INVOICE, PRORATED, Bill, cost_table, priced
-from condor_gpu_monitor.pool.billing.rates import CENT, EXACT, FREE, cents
+from condor_gpu_monitor.pool.billing.rates import CENT, EXACT, FREE, MaybeFloat, MaybeInt, MaybeText, cents
 from condor_gpu_monitor.pool.history.coverage import Period
-from condor_gpu_monitor.pool.reports.grouping import Grouping
+from condor_gpu_monitor.pool.reports.grouping import Grouping, RowKey
 
 ZERO = Decimal("0.00")
 # The lines in one appendix, and in all of a bill's together. Beyond them, the cheapest items share a line.
@@ -54,10 +54,7 @@ _APPENDIX_COLUMNS = [
     Column("GPUHours", "GPU-HOURS", hours, ""),
     Column("Amount", "AMOUNT", money),
 ]
-# msgspec evaluates these, which Python 3.9 can't do for `X | None`.
-MaybeText = Optional[str]
-MaybeFloat = Optional[float]
-MaybeInt = Optional[int]
+_APPENDIX_FIELDS = "Item", "Amount", "GPUHours", "Owner", "Since", "Until"  # as `AppendixLine` has them
 
 
 class Line(Struct, rename="pascal"):
@@ -173,26 +170,12 @@ class IssuedBill(Struct):
         for invoice in self.invoices:
             name = key.missing if invoice.payer is None else str(invoice.payer)
             own, total = rows[invoice.payer], total_of(rows[invoice.payer])
-            appendix = [
-                {
-                    "Item": it.item,
-                    "Owner": it.owner,
-                    "Since": it.since,
-                    "Until": it.until,
-                    "GPUHours": it.hours,
-                    "Amount": it.amount,
-                }
-                for it in invoice.appendix
-            ]
+            appendix = [dict(zip(_APPENDIX_FIELDS, structs.astuple(it))) for it in invoice.appendix]
+            facts = [("Number", invoice.number), (key.field, name), ("Period", self.period)]
             values = {
                 "title": f"GPU invoice for {name}",
                 "warnings": invoice.cautions,
-                "facts": [
-                    ("Number", invoice.number),
-                    (key.field, name),
-                    ("Period", self.period),
-                    *_facts(own),
-                ],
+                "facts": [*facts, *_facts(own)],
                 "total": f"{money(total)} {self.currency or ''}".strip(),
                 "tables": [
                     summed_table("Lines", columns, lines[invoice.payer]),
@@ -290,7 +273,7 @@ def _add_adjustments(issued: IssuedBill, adjustments: Sequence[Adjustment]) -> N
     """Adds a line for each adjustment, to the row that has its payer and no other key."""
     spellings = {issued.payer_key(payer): payer for payer in issued.rows_by_payer()}
     rows = {tuple(row.key): row for row in issued.rows}
-    for bill, payer, amount in ((it.bill, it.payer, it.amount) for it in adjustments):
+    for bill, payer, amount in map(structs.astuple, adjustments):
         payer = spellings.setdefault(issued.payer_key(payer), payer)
         key = tuple(payer if name == issued.payer else None for name in issued.by)
         row = rows.setdefault(key, _row(key, []))
@@ -366,13 +349,13 @@ def _lines(charges: Sequence[Charge], total: Decimal) -> Iterator[Line]:
             continue
         amount = cents(EXACT.multiply(quantity, charge.price))
         left = EXACT.subtract(left, amount)
-        hour = "slice-hour" if charge.rate.pattern.profile else "GPU-hour"
+        hour = "slice-hour" if charge.rate.profile else "GPU-hour"
         yield Line(
             _KINDS[charge.kind],
             quantity,
             cents(charge.price) if cents(charge.price) == charge.price else charge.price,
             amount,
-            "any GPU" if charge.rate.pattern == ("*", None) else charge.rate.name,
+            "any GPU" if charge.rate.is_default else charge.rate.name,
             ", ".join(_terms(charge)) or None,
             "kWh" if charge.kind == ENERGY else hour,
         )

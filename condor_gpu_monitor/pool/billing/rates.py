@@ -5,13 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from decimal import ROUND_HALF_UP, Context, Decimal
-from typing import NamedTuple
+from typing import NamedTuple, Optional
+
+from msgspec import Struct
 
 from condor_gpu_monitor.common.names import ModelPattern, board_of, model_words, ranked_matches
 from condor_gpu_monitor.pool.history.coverage import Period
 
 CENT = Decimal("0.01")
 EXACT = Context(prec=80, rounding=ROUND_HALF_UP)
+# msgspec evaluates these, which Python 3.9 can't do for `X | None`.
+MaybeText = Optional[str]
+MaybeFloat = Optional[float]
+MaybeInt = Optional[int]
+MaybeDecimal = Optional[Decimal]
 
 
 class Prices(NamedTuple):
@@ -26,16 +33,35 @@ class Prices(NamedTuple):
 FREE = Prices(*[Decimal(0)] * 4)
 
 
-class Rate(NamedTuple):
+class Rate(Struct):
+    """The prices of a model or profile for a period. Closed bills store it, so fields may only be added."""
+
     name: str  # as its row has it
     line: int
-    pattern: ModelPattern
-    holds: Period
+    model: str
+    profile: MaybeText
+    since: MaybeFloat  # An open end is infinite, which JSON has as null.
+    until: MaybeFloat
     prices: Prices
-    energy: Decimal  # for a kWh
-    grams: Decimal | None  # of CO2, for a kWh
     # The prices from each number of GPU-hours on that a payer has in a month. The first number is 0.
-    tiers: tuple[tuple[Decimal, Prices], ...]
+    tiers: list[tuple[Decimal, Prices]]
+    per_kwh: Decimal
+    grams_per_kwh: MaybeDecimal  # of CO2
+
+    @property
+    def pattern(self) -> ModelPattern:
+        return ModelPattern(self.model, self.profile)
+
+    @property
+    def holds(self) -> Period:
+        return Period(
+            -math.inf if self.since is None else self.since, math.inf if self.until is None else self.until
+        )
+
+    @property
+    def is_default(self) -> bool:
+        """Whether it is for any GPU."""
+        return self.pattern == ("*", None)
 
 
 class Rates:
@@ -46,7 +72,7 @@ class Rates:
     ) -> None:
         self.path, self.currency, self._warnings, self._now = path, currency, warnings, now
         self.all = sorted(rates, key=lambda rate: rate.pattern.precedence)
-        self.has_co2 = any(rate.grams is not None for rate in rates)
+        self.has_co2 = any(rate.grams_per_kwh is not None for rate in rates)
         self.changes = sorted({time for rate in rates for time in rate.holds if math.isfinite(time)})
         self._fitting: dict[tuple[str | None, str | None], list[Rate]] = {}
         self._chosen: dict[tuple[str | None, str | None, int], Rate] = {}
@@ -66,7 +92,7 @@ class Rates:
         """Signs that the file doesn't say what its writer meant, from the GPUs that were priced."""
         found = []
         fitting = {rate.pattern for rates in self._fitting.values() for rate in rates}
-        unused = [rate for rate in self.all if rate.pattern not in fitting and rate.pattern != ("*", None)]
+        unused = [rate for rate in self.all if rate.pattern not in fitting and not rate.is_default]
         for (model, profile, _), rate in self._chosen.items():
             gpu = f"{board_of(model)} {profile or ''}".strip()
             for remark in self._other_readings(model, profile, rate, unused) if model else ():

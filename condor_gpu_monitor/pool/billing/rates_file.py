@@ -15,7 +15,6 @@ from condor_gpu_monitor.common.inputs.sheet import FROM, LAST_DAY, UNTIL, Layout
 from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.common.names import ModelPattern
 from condor_gpu_monitor.pool.billing.rates import FREE, Prices, Rate, Rates
-from condor_gpu_monitor.pool.history.coverage import Period
 
 _MONEY = rf"{CURRENCY}|price|rate|cost|charge|fee|in|per|an?|net|excl|incl|vat|optional|(fy)?20\d\d"
 _HOUR = "h|hrs?|hours?|gpuh|gpuhour|gpu"
@@ -109,11 +108,11 @@ def _read_row(row: Row, grams: Decimal | None) -> tuple[Decimal, Rate]:
     free, above = given.get("FreeHours"), given.get("AboveHours", zero)
     if free and above:
         raise UserError("FreeHours belongs in the row that has no AboveHours")
-    tiers = ((zero, FREE), (free, prices)) if free else ((above, prices),)
+    tiers = [(zero, FREE), (free, prices)] if free else [(above, prices)]
     name = f"{given.get('Model', '')} {given.get('Profile', '')}".strip()
     pattern = ModelPattern.of(given.get("Model", "*"), given.get("Profile", ""))
     energy = given.get("PerKWh", zero), given.get("GramsPerKWh", grams)
-    return above, Rate(name, row.line, pattern, Period(*row.period("From", "Until")), prices, *energy, tiers)
+    return above, Rate(name, row.line, *pattern, *row.period("From", "Until"), prices, tiers, *energy)
 
 
 def _in_succession(path: str, versions: dict[float, dict[Decimal, Rate]]) -> Iterator[Rate]:
@@ -121,26 +120,28 @@ def _in_succession(path: str, versions: dict[float, dict[Decimal, Rate]]) -> Ite
     starts = sorted(versions)
     for since, following in zip(starts, [*starts[1:], math.inf]):
         (lowest, rate), *higher = sorted(versions[since].items())
+        until = rate.holds.until
         if lowest:
             raise UserError(
                 f"{path}, line {rate.line}: {rate.name} needs a row with the same From and no AboveHours, "
                 "for its first hours"
             )
-        if following < rate.holds.until < math.inf:
+        if following < until < math.inf:
             raise UserError(f"{path}, line {rate.line}: its Until is after the From of the next {rate.name}")
-        if 0 < following - rate.holds.until < _SHORTEST_GAP:
+        if 0 < following - until < _SHORTEST_GAP:
             raise UserError(
                 f"{path}, line {rate.line}: {rate.name} has no price in the gap "
-                f"from {show_time(rate.holds.until)} to {show_time(following)}; "
+                f"from {show_time(until)} to {show_time(following)}; "
                 "leave Until empty, or name the column 'Last day'"
             )
         for above, tier in higher:
             if above <= rate.tiers[-1][0]:
                 raise UserError(f"{path}, line {tier.line}: its AboveHours is not above the FreeHours")
-            if tier.energy not in (0, rate.energy) or tier.holds.until not in (math.inf, rate.holds.until):
+            if tier.per_kwh not in (0, rate.per_kwh) or tier.holds.until not in (math.inf, until):
                 raise UserError(f"{path}, line {tier.line}: a tier has the PerKWh and Until of its first row")
-            rate = rate._replace(tiers=rate.tiers + tier.tiers)
-        yield rate._replace(holds=Period(since, min(rate.holds.until, following)))
+            rate.tiers += tier.tiers
+        rate.until = min(until, following)
+        yield rate
 
 
 def _currency(sheet: Sheet, rows: list[Row]) -> str | None:

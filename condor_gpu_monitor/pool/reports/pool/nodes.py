@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from condor_gpu_monitor.common.attributes.reading import (
     UNKNOWN_GPU,
     gpu_ids,
@@ -43,7 +45,7 @@ _RANK = {use: rank for rank, use in enumerate(GpuUse)}
 _NAMELESS = LiveGpu(UNKNOWN_GPU, {})
 
 
-class SickGpu(NamedTuple):
+class SickGpu(Struct, rename="pascal"):
     id: str
     cause: str
     detail: str
@@ -62,7 +64,9 @@ class Node(NamedTuple):
     problems: list[str]  # other than sick GPUs
 
 
-def nodes_of(ads: Iterable[Ad], leases: Iterable[Lease], now: float) -> list[Node]:
+def nodes_of(
+    ads: Iterable[Ad], leases: Iterable[Lease], now: float, spots: Sequence[FailureSpot] = ()
+) -> list[Node]:
     startds: defaultdict[str, defaultdict[object, list[LiveSlot]]] = defaultdict(lambda: defaultdict(list))
     for slot in map(LiveSlot, ads):
         startds[slot.machine][text(slot.ad.get("myaddress"))].append(slot)
@@ -70,20 +74,10 @@ def nodes_of(ads: Iterable[Ad], leases: Iterable[Lease], now: float) -> list[Nod
     for lease in leases:
         if lease.status(now) == "active":
             active[machine_key(lease.machine)].append(lease)
-    return [
-        _node(machine, list(startds[machine].values()), active[machine_key(machine)], now)
-        for machine in sorted(startds)
-    ]
-
-
-def with_failures(nodes: Iterable[Node], spots: Sequence[FailureSpot]) -> list[Node]:
-    """The nodes, each with a problem for every spot on it at which jobs fail unusually often."""
-    return [
-        node._replace(
-            problems=node.problems + [it.sentence for it in spots if same_machine(it.machine, node.machine)]
-        )
-        for node in nodes
-    ]
+    nodes = [_node(it, list(startds[it].values()), active[machine_key(it)], now) for it in sorted(startds)]
+    for node in nodes:
+        node.problems.extend(it.sentence for it in spots if same_machine(it.machine, node.machine))
+    return nodes
 
 
 def _node(machine: str, startds: Sequence[Sequence[LiveSlot]], leases: Sequence[Lease], now: float) -> Node:
@@ -174,10 +168,8 @@ def _sick(slots: Sequence[LiveSlot]) -> dict[str, SickGpu]:
         elif unfit := text(status.get("Unfit")):
             sick[name] = SickGpu(name, unfit, text(status.get("UnfitCause")) or "it is unfit for new jobs")
     for entry in (entry for slot in slots for entry in nested_ads(slot.ad.get("gpusquarantine"))):
-        cause, detail = (
-            text(entry.get("Cause")) or "unknown",
-            text(entry.get("Detail")) or "no cause is given",
-        )
+        cause = text(entry.get("Cause")) or "unknown"
+        detail = text(entry.get("Detail")) or "no cause is given"
         for name in gpu_ids(entry.get("Ids")):
             sick[name] = SickGpu(name, cause, detail, number(entry.get("Since")) or 0)
     return sick

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from msgspec import to_builtins
+
 from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.common.tables.columns import Column, Row, Table
 from condor_gpu_monitor.pool.reports.pool.nodes import GpuUse, Node
@@ -59,15 +61,7 @@ def _row(node: Node) -> Row:
         "MonitorVersions": node.versions,
         "NeedsAttention": needs_attention(node),
         "Detail": "; ".join([*node.problems, *_ailments(node)]) or None,
-        "SickGPUs": [
-            {
-                "Id": gpu.id,
-                "Cause": gpu.cause,
-                "Detail": gpu.detail,
-                "QuarantinedSince": gpu.quarantined_since,
-            }
-            for gpu in node.sick
-        ],
+        "SickGPUs": to_builtins(node.sick),
     }
 
 
