@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from condor_gpu_monitor.common.attributes.reading import Gpu
 from condor_gpu_monitor.common.names import gpu_key, machine_key, same_machine
@@ -16,10 +19,11 @@ from condor_gpu_monitor.pool.allocation.shares import gpu_name, whole_device
 from condor_gpu_monitor.pool.history.coverage import Period
 
 
-class GpuSet(NamedTuple):
+@dataclass(eq=False)
+class GpuSet:
     """One GPU that a lease names, or its GPUs of one kind while any of that kind will do.
 
-    Successive leases mostly have the same sets, so each is matched with the devices only once.
+    Successive leases mostly have the same sets, and share one object, so that it is matched only once.
     """
 
     machine: str
@@ -38,7 +42,7 @@ class GpuSet(NamedTuple):
         return self.gpus[0].is_like((gpu.model, gpu.profile))
 
 
-class Reservation(NamedTuple):
+class Reservation(Struct):
     """The time for which a lease has one set of GPUs."""
 
     lease: Lease
@@ -72,22 +76,14 @@ def load_leases(
 
     Returns the reservations in the order of their ids, each with the model that runs saw on its devices.
     """
-    in_order = sorted(leases, key=lambda lease: (lease.holder.precedence, lease.id))
-    reservations = [it for lease in in_order for it in _reservations_of(lease, period)]
-    reservations.sort(key=lambda it: not it.gpu_set.is_named)
+    reservations = list(_reservations(leases, period))
     set_ids: dict[GpuSet, int] = {}
     payers: dict[tuple[str, str | None, str | None], int] = {}
-    rows = [
-        (
-            number,
-            lease.id,
-            payers.setdefault((lease.owner, lease.group, lease.project), len(payers)),
-            set_ids.setdefault(gpu_set, len(set_ids)),
-            *during,
-        )
-        for number, (lease, gpu_set, during) in enumerate(reservations)
-    ]
-    seen = _load_gpu_sets(database, list(set_ids), outages)
+    rows = []
+    for number, it in enumerate(reservations):
+        payer = payers.setdefault((it.lease.owner, it.lease.group, it.lease.project), len(payers))
+        rows.append((number, it.lease.id, payer, set_ids.setdefault(it.gpu_set, len(set_ids)), *it.period))
+    _load_gpu_sets(database, list(set_ids), outages)
     database.create_table(
         "payers",
         "payer INT, owner TEXT, acct_group TEXT, project TEXT, holder_user TEXT, holder_group TEXT",
@@ -105,30 +101,33 @@ def load_leases(
         "owner TEXT, acct_group TEXT, job_user TEXT, job_group TEXT",
         ((*job, *holder(*job)) for job in jobs),
     )
-    return [Reservation(it.lease, seen[it.gpu_set], it.period) for it in reservations]
+    return reservations
 
 
-def _reservations_of(lease: Lease, period: Period) -> Iterator[Reservation]:
-    counted_from = lease.counted_from
-    for since, until, is_named in (lease.start, counted_from, True), (counted_from, lease.end, False):
-        if since < until and period.since < until and since < period.until:
-            during = Period(max(since, period.since), min(until, period.until))
-            for gpu_set in _gpu_sets(lease.machine, lease.gpus, is_named):
-                yield Reservation(lease, gpu_set, during)
+def _reservations(leases: Sequence[Lease], period: Period) -> Iterator[Reservation]:
+    """The reservations in the order in which jobs fill them: named GPUs first, and then by holder."""
+    shared_set, precedence = cache(GpuSet), cache(lambda *names: holder(*names).precedence)
+
+    @cache
+    def sets_of(machine: str, gpus: tuple[LeasedGpu, ...], is_named: bool) -> list[GpuSet]:
+        if is_named:
+            return [shared_set(machine, (gpu,), True) for gpu in gpus]
+        kinds = dict.fromkeys(gpu.kind for gpu in gpus)
+        return [shared_set(machine, tuple(gpu for gpu in gpus if gpu.kind == kind), False) for kind in kinds]
+
+    counted = []
+    for lease in sorted(leases, key=lambda it: (precedence(it.owner, it.group), it.id)):
+        since, until = max(lease.start, period.since), min(lease.end, period.until)
+        counted_from = min(max(lease.counted_from, since), until)
+        for gpu_set in sets_of(lease.machine, lease.gpus, True) if since < counted_from else ():
+            yield Reservation(lease, gpu_set, Period(since, counted_from))
+        for gpu_set in sets_of(lease.machine, lease.gpus, False) if counted_from < until else ():
+            counted.append(Reservation(lease, gpu_set, Period(counted_from, until)))
+    yield from counted
 
 
-@lru_cache(maxsize=1 << 14)
-def _gpu_sets(machine: str, gpus: tuple[LeasedGpu, ...], is_named: bool) -> list[GpuSet]:
-    if is_named:
-        return [GpuSet(machine, (gpu,), True) for gpu in gpus]
-    kinds = dict.fromkeys(gpu.kind for gpu in gpus)
-    return [GpuSet(machine, tuple(gpu for gpu in gpus if gpu.kind == kind), False) for kind in kinds]
-
-
-def _load_gpu_sets(
-    database: Database, gpu_sets: Sequence[GpuSet], outages: Iterable[Outage]
-) -> dict[GpuSet, GpuSet]:
-    """Creates `gpu_sets`, `fitting_places` and `outages`. Returns each set with the model that runs saw."""
+def _load_gpu_sets(database: Database, gpu_sets: Sequence[GpuSet], outages: Iterable[Outage]) -> None:
+    """Creates `gpu_sets`, `fitting_places` and `outages`. Gives each set the model that runs saw."""
     hosts = [machine_key(it.machine) for it in gpu_sets]
     with_runs, with_outages = _places(database, set(hosts)), _load_outages(database, outages, set(hosts))
     fitting = [_fitting(it, with_runs[host]) for it, host in zip(gpu_sets, hosts)]
@@ -138,12 +137,13 @@ def _load_gpu_sets(
         for it, host, places in zip(gpu_sets, hosts, fitting)
         if not it.is_named or len({place.device for place in places if place.device}) > 1
     }
-    rows, fits, seen = [], [], {}
+    rows, fits = [], []
     for number, (it, host, places) in enumerate(zip(gpu_sets, hosts, fitting)):
-        seen[it] = _as_seen(it, places)
-        gpu, devices = seen[it].gpus[0], [place for place in places if place.device]
+        down = _fitting(it, with_outages[host])
+        it.gpus = _as_seen(it, places)
+        gpu, devices = it.gpus[0], [place for place in places if place.device]
         scope = host if host in joint else devices[0].device if devices else f"{host} {gpu.id}"
-        fits += [(number, place.id, scope) for place in (*places, *_fitting(it, with_outages[host]))]
+        fits += [(number, place.id, scope) for place in (*places, *down)]
         machine = places[0].machine if places else it.machine
         name = gpu_name((machine, gpu.id if it.is_named else "any"))
         name = devices[0].gpu_name if devices and it.is_named else name
@@ -156,19 +156,18 @@ def _load_gpu_sets(
         rows,
     )
     database.create_table("fitting_places", "gpu_set INT, place UBIGINT, scope TEXT", fits)
-    return seen
 
 
 def _fitting(gpu_set: GpuSet, places: Iterable[_Place]) -> list[_Place]:
     return [place for place in places if gpu_set.fits(place.machine, place.gpu)]
 
 
-def _as_seen(gpu_set: GpuSet, places: Iterable[_Place]) -> GpuSet:
-    """The set with the model of its devices, where its lease has none, or a typed one for a count."""
+def _as_seen(gpu_set: GpuSet, places: Iterable[_Place]) -> tuple[LeasedGpu, ...]:
+    """The set's GPUs with their devices' model, where the lease has none, or a typed one for a count."""
     own = gpu_set.gpus[0]
     seen = next((place.gpu for place in places if place.gpu and place.gpu.model), None)
     like = whole_device(seen) if seen and not (own.model and (gpu_set.is_named or own.among)) else own
-    return gpu_set._replace(gpus=tuple(like._replace(id=gpu.id, among=own.among) for gpu in gpu_set.gpus))
+    return tuple(like._replace(id=gpu.id, among=own.among) for gpu in gpu_set.gpus)
 
 
 def _places(database: Database, hosts: set[str]) -> dict[str, list[_Place]]:

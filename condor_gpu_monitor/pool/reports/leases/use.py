@@ -85,9 +85,8 @@ class Use:
     vacant: float = 0.0  # the seconds with no job
     down: float = 0.0  # the seconds with no job in which its GPUs were down or in quarantine
 
-    @property
-    def reserved(self) -> float:
-        return max(self.window.until - self.window.since, 0) * len(self.lease.gpus)
+    def __post_init__(self) -> None:
+        self.reserved = max(self.window.until - self.window.since, 0) * len(self.lease.gpus)
 
     @cached_property
     def gpus(self) -> dict[str, LeasedGpu]:
@@ -157,18 +156,18 @@ class LeaseUse:
         ):
             self._uses[lease].vacant, self._uses[lease].down = vacant, down
         active = {use.lease.id: use for use in self.uses if use.lease.status(self.now) == "active"}
-        for lease, gpu_set, _ in table.reservations:
-            if lease.id in active:
-                active[lease.id].gpus.update({gpu.id: gpu for gpu in gpu_set.gpus})
+        for it in table.reservations:
+            if it.lease.id in active:
+                active[it.lease.id].gpus.update({gpu.id: gpu for gpu in it.gpu_set.gpus})
         for number, since, until, vacant in table.database.stream(
             """SELECT reservation, since, until, gpus FROM vacancies
             WHERE lease IN (SELECT unnest(?::JSON::BIGINT[])) ORDER BY since""",
             str(list(active)),
         ):
-            lease, gpu_set, _ = table.reservations[number]
+            it = table.reservations[number]
             # Jobs fill a count from its first GPU on.
-            for before, gpu in zip(range(math.ceil(vacant)), reversed(gpu_set.gpus)):
-                active[lease.id].vacancies[gpu.id].append((Period(since, until), min(vacant - before, 1)))
+            for before, gpu in zip(range(math.ceil(vacant)), reversed(it.gpu_set.gpus)):
+                active[it.lease.id].vacancies[gpu.id].append((Period(since, until), min(vacant - before, 1)))
 
     def on(self, machine: str, gpu: Gpu) -> Iterator[tuple[Use, LeasedGpu]]:
         """The leases that answer for the GPU now, the latest first. Some may have ended."""
@@ -222,21 +221,19 @@ class LeaseUse:
         """The table of `report leases`. Its warning goes to the coverage."""
         rows, unknown = [], []
         for use in self.uses:
-            reserved = use.reserved
-            is_known = not reserved or self.is_known(use, coverage)
+            others = max(round(use.reserved - use.held - use.vacant - use.down, 5), 0)
+            is_known = not use.reserved or self.is_known(use, coverage)
             if not is_known:
                 unknown.append(str(use.lease.id))
             rows.append(
                 {
                     **lease_row(use.lease, self.now),
                     "Use": self.verdict(use, coverage),
-                    "GPUHoursReserved": _to_hours(reserved),
+                    "GPUHoursReserved": _to_hours(use.reserved),
                     "GPUHoursUsed": _to_hours(use.used),
                     "GPUHoursIdle": _to_hours(use.idle),
                     "GPUHoursUnmeasured": _to_hours(max(use.held - use.used - use.idle, 0)),
-                    "GPUHoursOthers": _to_hours(
-                        max(round(reserved - use.held - use.vacant - use.down, 5), 0)
-                    ),
+                    "GPUHoursOthers": _to_hours(others),
                     "GPUHoursReservedIdle": _to_hours(use.vacant) if is_known else None,
                     "GPUHoursDown": _to_hours(use.down),
                 }
