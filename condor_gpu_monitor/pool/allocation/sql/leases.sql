@@ -81,8 +81,8 @@ CREATE TABLE on_leased_devices AS
 FROM (
     FROM paid_gpus WHERE device IS NOT NULL
     UNION ALL BY NAME SELECT *, if(device IS NULL, 'inf'::DOUBLE, 1) AS gpus FROM outages)
-JOIN (SELECT DISTINCT place, scope FROM fitting_places) USING (place)
-UNION ALL BY NAME SELECT scope, reservation, since, until, gpus FROM reservations;
+JOIN (SELECT DISTINCT place, hash(scope) AS scope FROM fitting_places) USING (place)
+UNION ALL BY NAME SELECT hash(scope) AS scope, reservation, since, until, gpus FROM reservations;
 
 CREATE TABLE fills AS FROM fill_leases('on_leased_devices');
 
@@ -102,7 +102,7 @@ granted AS (
         WHEN isinf(occupied) THEN 0
         WHEN is_named OR among IS NULL THEN due
         ELSE least(due, among - occupied + due - sum(due) OVER (
-            PARTITION BY with_outages, segment, lower(machine), model, profile ORDER BY reservation))
+            PARTITION BY hash(with_outages, segment, lower(machine), model, profile) ORDER BY reservation))
     END, 9)) AS vacant
     FROM claimed)
 SELECT reservation, lease, machine, since, until,
