@@ -18,6 +18,8 @@ from condor_gpu_monitor.pool.allocation.runs import device_names
 from condor_gpu_monitor.pool.allocation.shares import gpu_name, whole_device
 from condor_gpu_monitor.pool.history.coverage import Period
 
+_ALWAYS = Period()
+
 
 @dataclass(eq=False)
 class GpuSet:
@@ -70,12 +72,20 @@ class _Place(NamedTuple):
 
 
 def load_leases(
-    database: Database, leases: Sequence[Lease], period: Period, outages: Iterable[Outage]
+    database: Database,
+    leases: Sequence[Lease],
+    period: Period,
+    outages: Iterable[Outage],
+    certain: Period | None = _ALWAYS,
 ) -> list[Reservation]:
     """Creates `reservations`, `fitting_places`, `outages` and `job_holders`.
 
     Returns the reservations in the order of their ids, each with the model that runs saw on its devices.
+    Leases outlast the history, so many have ended in a time of which nothing is known. Those get none.
     """
+    outages = list(outages)
+    known = _known_period(database, outages, certain)
+    leases = [it for it in leases if it.end >= period.until or known.overlap(it.start, it.end)]
     reservations = list(_reservations(leases, period))
     set_ids: dict[GpuSet, int] = {}
     payers: dict[tuple[str, str | None, str | None], int] = {}
@@ -102,6 +112,17 @@ def load_leases(
         ((*job, *holder(*job)) for job in jobs),
     )
     return reservations
+
+
+def _known_period(database: Database, outages: Sequence[Outage], certain: Period | None) -> Period:
+    """From the first to the last moment of any run or outage, or at which the lack of a run is certain."""
+    [of_runs] = database.rows("SELECT min(since), max(until) FROM period_runs WHERE started > 0")
+    ends = [
+        *filter(None, of_runs),
+        *(certain or ()),
+        *(end for it in outages for end in (it.since, it.until)),
+    ]
+    return Period(min(ends, default=0), max(ends, default=0))
 
 
 def _reservations(leases: Sequence[Lease], period: Period) -> Iterator[Reservation]:

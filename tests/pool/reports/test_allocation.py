@@ -66,6 +66,16 @@ def test_of_too_many_jobs_the_earliest_fills_a_lease_in_any_order_of_the_input(c
         assert command.report("leases", given, "--json").by("Lease", "GPUHoursUsed") == {1: (4,)}
 
 
+def test_a_lease_after_the_history_s_end_has_no_known_use(command):
+    command.lease("user1", "GPU-00000000", "2026-03-01", "2026-03-01T04:00")
+    command.lease("user1", "GPU-00000000", "2026-03-05", "2026-03-06")
+    found = command.report("leases", [job(1, at=1, hours=3, gpus=[1.0])], "--json")
+    assert found.by("Lease", "Use", "GPUHoursReserved", "GPUHoursOthers", "GPUHoursReservedIdle") == {
+        1: ("used", 4, 0, 1),
+        2: ("unknown", 24, 0, None),
+    }
+
+
 def test_flocked_jobs_are_not_charged_and_joined_names_are_told(command):
     ads = [
         job(1, hours=10, User="user1@a.example.org", ProjectName="Astro"),

@@ -139,6 +139,9 @@ class LeaseUse:
 
     def read(self, table: AllocationTable) -> None:
         """Takes the leases' past use from a table that was built with the same leases, period and `now`."""
+        # A lease with no reservation met no run or outage.
+        for lease in self._uses.keys() - {it.lease.id for it in table.reservations}:
+            self._uses[lease].vacant = self._uses[lease].reserved
         if not table.reservations:
             return
         for lease, *figures in table.database.stream(
