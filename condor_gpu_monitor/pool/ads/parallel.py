@@ -5,18 +5,15 @@ The bindings hold Python's lock while they wait, some of them for ever, so each 
 
 from __future__ import annotations
 
-import fcntl
 import multiprocessing
 import os
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 Question = Callable[[], Iterable[Any]]
-_SET_PIPE_SIZE = 1031  # Linux's F_SETPIPE_SZ, which Python names only from 3.10
 
 
 class Failure(NamedTuple):
@@ -31,11 +28,7 @@ class _Asker:
     def __init__(self, name: str, question: Question) -> None:
         context = multiprocessing.get_context("fork")
         self.name, self.heard = name, time.monotonic()
-        self.pipe, theirs = context.Pipe(duplex=False)
-        with suppress(
-            OSError
-        ):  # With the usual 64 KiB, the two would wake each other for every part of a batch.
-            fcntl.fcntl(theirs, _SET_PIPE_SIZE, 1 << 20)
+        self.pipe, theirs = context.Pipe()  # a pair of sockets, which holds three times what a pipe does
         self._process = context.Process(target=_answer, args=(question, theirs, self.pipe), daemon=True)
         self._process.start()
         theirs.close()

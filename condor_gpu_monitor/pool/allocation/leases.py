@@ -18,8 +18,6 @@ from condor_gpu_monitor.pool.allocation.runs import device_names
 from condor_gpu_monitor.pool.allocation.shares import gpu_name, whole_device
 from condor_gpu_monitor.pool.history.coverage import Period
 
-_ALWAYS = Period()
-
 
 @dataclass(eq=False)
 class GpuSet:
@@ -76,7 +74,7 @@ def load_leases(
     leases: Sequence[Lease],
     period: Period,
     outages: Iterable[Outage],
-    certain: Period | None = _ALWAYS,
+    certain: Period | None,
 ) -> list[Reservation]:
     """Creates `reservations`, `fitting_places`, `outages` and `job_holders`.
 

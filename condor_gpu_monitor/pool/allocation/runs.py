@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
-from itertools import chain, count, cycle, islice
+from itertools import chain, count, islice
 from typing import Any
 
 from msgspec import Struct, json
@@ -93,36 +93,28 @@ class RunRow(Struct, gc=False, omit_defaults=True, rename=_JSON_NAMES.__getitem_
 
 _SQL_TYPES = {"int": "BIGINT", "float": "DOUBLE", "str": "TEXT", "bool": "BOOLEAN", "list[str]": "TEXT[]"}
 COLUMNS = {name: _SQL_TYPES[kind.split()[0]] for name, kind in RunRow.__annotations__.items()}
-NO_RUNS = f"(SELECT {', '.join(f'NULL::{kind} AS {it}' for it, kind in COLUMNS.items())} LIMIT 0)"
 
 
 def load_runs(database: Database, jobs: Iterator[bytes]) -> bool:
     """Creates the relation `runs` from each job's `json_rows`. Returns whether there are few jobs."""
     jobs = filter(None, jobs)
-    first = list(islice(jobs, FEW_JOBS))
-    scans = _json_files(database, chain(first, jobs))
-    if len(first) < FEW_JOBS:
-        database.execute(f"CREATE TABLE runs AS FROM {next(scans, NO_RUNS)}")
-        return True
-    # DuckDB compresses one file while the next is written.
+    batch = list(islice(jobs, JOBS_PER_FILE))
+    if len(batch) < JOBS_PER_FILE:
+        database.execute(f"CREATE TABLE runs AS FROM {json_scan(database, 'runs', batch)}")
+        return len(batch) < FEW_JOBS
+    files = count()
+    # DuckDB compresses one file while the next batch is read.
     with database.one_thread(), ThreadPoolExecutor(1) as beside:
-        copying = None
-        for number, scan in enumerate(scans):
-            if copying:
-                copying.result()
-            target = quoted(os.path.join(database.folder, f"runs-{number}.parquet"))
+        while batch:
+            scan = json_scan(database, "runs", batch)
+            target = quoted(os.path.join(database.folder, f"runs-{next(files)}.parquet"))
             copying = beside.submit(database.execute, f"COPY (FROM {scan}) TO {target} ({_PARQUET})")
-    assert copying
-    copying.result()
+            batch.clear()
+            batch += islice(jobs, JOBS_PER_FILE)
+            copying.result()
     database.set_variable("runs", "TEXT", os.path.join(database.folder, "runs-*.parquet"))
     database.execute("CREATE VIEW runs AS FROM read_parquet(getvariable('runs'))")
     return False
-
-
-def _json_files(database: Database, jobs: Iterator[bytes]) -> Iterator[str]:
-    """Writes the jobs' rows to two files by turns, and yields the table function for each when it is full."""
-    for name, job in zip(cycle(("runs-a", "runs-b")), jobs):
-        yield json_scan(database, name, chain([job], islice(jobs, JOBS_PER_FILE - 1)))
 
 
 def json_scan(database: Database, name: str, lines: Iterable[bytes]) -> str:

@@ -93,7 +93,7 @@ def allocation_table(
         if leases:
             certain = _certain_period(coverage, leases)
             outages = history.outages() if hasattr(history, "outages") else ()
-            reservations = load_leases(database, leases, past, outages)
+            reservations = load_leases(database, leases, past, outages, certain)
             database.execute_file(__package__, "sql/leases.sql")
             crowded = _crowding_warnings(database)
             coverage.notes += crowded.values()

@@ -13,7 +13,7 @@ from condor_gpu_monitor.pool.ads.classads import Ad, Constraint
 from condor_gpu_monitor.pool.ads.queries import Pool
 from condor_gpu_monitor.pool.allocation.database import Database, temporary_database
 from condor_gpu_monitor.pool.allocation.leases import Outage
-from condor_gpu_monitor.pool.allocation.runs import NO_RUNS, attribute_json
+from condor_gpu_monitor.pool.allocation.runs import COLUMNS, attribute_json
 from condor_gpu_monitor.pool.archive import jobs, states
 from condor_gpu_monitor.pool.archive.coverage import add_intervals, schedd_coverages
 from condor_gpu_monitor.pool.archive.jobs import KNOB, RULES, JobWriter, as_json, attributes_in, stored_ads
@@ -27,6 +27,7 @@ from condor_gpu_monitor.pool.history.records import SkipReason, global_id_of
 from condor_gpu_monitor.pool.history.run import schedd_of
 
 FEW_ADS = 1000
+_NO_RUNS = f"(SELECT {', '.join(f'NULL::{kind} AS {it}' for it, kind in COLUMNS.items())} LIMIT 0)"
 _IN_PERIOD = "NOT (0 < ad_recorded AND ad_recorded <= ?) AND ad_began < ?"
 
 
@@ -56,7 +57,7 @@ class ArchiveHistory(JobHistory):
         named = [it.name for it in schedd_coverages(self.archive.manifest) if self.is_named(it.name)]
         database.set_variable("named_schedds", "TEXT[]", named)
         is_named = "list_contains(getvariable('named_schedds'), {})".format if self.pool.names else None
-        runs = self.archive.scan("runs", parts) if parts else NO_RUNS
+        runs = self.archive.scan("runs", parts) if parts else _NO_RUNS
         selected, values, join_runs, join_ads = "true", "NULL::TEXT[]", "", ""
         if parts and (names or self.constraint):
             self._choose_jobs(self.archive.scan("ads", parts), names)

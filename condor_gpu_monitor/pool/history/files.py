@@ -33,7 +33,7 @@ BLOCK_BYTES = 64 * 1024
 CHUNK_BYTES = 32 * 1024 * 1024
 MAX_PROCESSES = 4
 BATCH_ADS = 32  # Each step is faster on several ads in a row, while its code is in the processor's caches.
-BATCH_RECORDS = 256
+BATCH_RECORDS = 128
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,

@@ -141,7 +141,7 @@ class PeriodFigures:
 
     def _kind_row(self, kind: _Kind, match: Match) -> Sequence[Any]:
         limits = self._memory_limits(match.model)[:2] if kind.is_whole else (None, None)
-        periods = [{"since": max(it.since, 0), "until": min(it.until, 1e18)} for it in match.listed]
+        periods = [{"since": max(it.since, 0), "until": it.finite().until} for it in match.listed]
         is_always = list(match.listed) == [Period()]
         weight = kind.part if match.is_slice else kind.share
         return str(kind.id), match.machine, match.model, weight, *limits, None if is_always else periods

@@ -28,7 +28,7 @@ from condor_gpu_monitor.pool.reports.sources import Sources
 
 # The collector shows a job for at most this many seconds after its end: an ad's lifetime, and one sample.
 LONGEST_LAG = 1200
-_FOREVER = 1e18
+_FOREVER = Period().finite().until
 _INTERVAL = "STRUCT(since DOUBLE, until DOUBLE)"
 
 
