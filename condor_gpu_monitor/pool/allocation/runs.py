@@ -163,7 +163,7 @@ def _device_rows(run: JobRun, number: int) -> list[RunRow]:
     run_average = None if run.average is None else used / gpus
     sm_average = None if run.sm_average is None else run.sm_average / gpus
     without_energy = run.seconds - run.suspended if run.energy is None else run.after_update
-    timeline = run.timeline and ("" if run.average is None else own_timeline(run.timeline, run.figures_start))
+    timeline = run.timeline and own_timeline(run.timeline, run.figures_start)
     for position, (gpu, own_gpus, summed) in enumerate(parts):
         device, name = device_names(run.place_of(gpu))
         average = None if summed is None else summed / own_gpus

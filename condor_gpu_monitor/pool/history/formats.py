@@ -47,7 +47,7 @@ class JobAdParser(AdParser):
         self._has_extra = bool(extra)
 
     def job_from_text(self, record: str) -> Ad | JobAd:
-        """As `from_text`. With no extra attributes, a usual job's ad comes as a `JobAd`, which is quicker."""
+        """As `from_text`. With no extra attributes, an ad of literals comes as the quicker `JobAd`."""
         document = self.as_json(record)
         try:
             job = None if self._has_extra else _decode_job_ad(document)

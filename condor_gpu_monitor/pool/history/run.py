@@ -104,6 +104,7 @@ class JobRun(Struct, gc=False):
         return self.machine, gpu.uuid or f"{gpu.id}@{self.startd}"
 
 
+# `structs.fields` would evaluate the annotations, which Python 3.9 can't do for `X | None`.
 _WITHOUT_FIGURES = dict(zip(reversed(JobRun.__struct_fields__), reversed(JobRun.__struct_defaults__)))
 
 
