@@ -67,11 +67,15 @@ class Peak:
         self.seen_at = 0.0
         self.longest_gap = 0.0  # in seconds of work
         self.why_unknown: str | None = None  # why the looks since `seen_at` have failed
+        self.missed_seconds = 0.0  # of work before `seen_at`, in which the looks failed
+        self.why_missed: str | None = None  # why the last of those did
         self.flag: str | None = None  # why it may be too low, for good
 
     def see(self, mib: float | None, time: float, timeline: ProcessTimeline) -> None:
         """Record a reading of the memory. None means that it is unchanged."""
         self.flag, self.longest_gap = self.flag_at(time, timeline), self.gap_at(time, timeline)
+        if self.why_unknown:
+            self.missed_seconds, self.why_missed = self._missed_until(time, timeline), self.why_unknown
         self.seen_at, self.why_unknown = max(self.seen_at, time), None
         if mib is not None and (self.mib is None or mib > self.mib):
             self.mib = mib
@@ -81,6 +85,17 @@ class Peak:
 
     def set_flag(self, reason: str) -> None:
         self.flag = self.flag or reason
+
+    def figure_at(self, time: float, timeline: ProcessTimeline) -> tuple[float | None, str | None]:
+        """The peak up to `time`, and why it is missing or may be too low."""
+        # Even a job whose memory can't be read shows none before its process starts and after it exits.
+        is_unread = self.mib == 0 and self._missed_until(time, timeline) > timeline.worked_until(time) / 2
+        if self.mib is None or is_unread:
+            return None, self.why_unknown or self.why_missed or Reason.NOT_MEASURED
+        return self.mib, self.flag_at(time, timeline)
+
+    def _missed_until(self, time: float, timeline: ProcessTimeline) -> float:
+        return self.missed_seconds + (timeline.worked_between(self.seen_at, time) if self.why_unknown else 0)
 
     def gap_at(self, time: float, timeline: ProcessTimeline) -> float:
         """The longest gap between readings up to `time`, in seconds of work.

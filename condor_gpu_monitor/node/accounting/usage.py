@@ -97,9 +97,9 @@ def _device_usage(run: RunAccount, holding: Holding, time: _Time, until: float) 
     share = holding.share * (device.share if device else 1.0)
     average = min(1.0, time.busy / time.measured) if time.measured > 0 else None
     reasons = _average_reasons(holding, time, run.unseen_seconds)
-    flag = peak.flag_at(until, timeline)
-    if peak.mib is None or flag:
-        reasons.append((peak.why_unknown or Reason.NOT_MEASURED) if peak.mib is None else flag or "")
+    memory, memory_reason = peak.figure_at(until, timeline)
+    if memory_reason:
+        reasons.append(memory_reason)
     main_reason = reasons[0] if reasons else None
 
     counters = {}
@@ -124,7 +124,7 @@ def _device_usage(run: RunAccount, holding: Holding, time: _Time, until: float) 
         device=device,
         share=share,
         average=average,
-        memory=peak.mib,
+        memory=memory,
         counters=counters,
         energy=None if joules is None else joules * share,
         source=holding.source + ("-process" if holding.by_process else ""),
@@ -132,7 +132,7 @@ def _device_usage(run: RunAccount, holding: Holding, time: _Time, until: float) 
         reasons=tuple(dict.fromkeys(reasons)),
         xids=tuple(holding.xids),
         ecc_errors=holding.ecc_errors,
-        memory_gap=gap if gap > limits.PEAK_SECONDS and peak.mib is not None else None,
+        memory_gap=gap if gap > limits.PEAK_SECONDS and memory is not None else None,
         throttled=holding.throttling.parts(),
     )
     if run.start_seen:

@@ -24,6 +24,31 @@ def test_memory_may_go_unread_for_five_seconds(node, unread, reason):
     assert device["MemoryGap"] == (unread + 1 if unread > 1 else None)
 
 
+@pytest.mark.parametrize("seconds", [1.5, 4, 60])
+@pytest.mark.parametrize("empty_at", [["start"], ["end"], ["start", "end"]], ids=" and ".join)
+def test_memory_that_was_read_only_while_the_job_had_no_process_is_undefined(node, seconds, empty_at):
+    """As of another user's job on an Intel GPU, whose processes alone can't be read."""
+    run = node.run("job")
+    if "start" in empty_at:
+        node.read(T0 + 0.1, 0.0, length=0.1)
+    for poll in range(1, int(seconds * 2)):
+        unread = {"gauges": {}, "listed": False, "reasons": {"memory_used": "no-permission"}}
+        node.read(T0 + poll / 2, 0.4, length=0.5, **unread)
+    if "end" in empty_at:
+        node.read(T0 + seconds, 0.4, length=0.5)
+    usage = usage_of(run, T0 + seconds)
+    assert (usage.memory, usage.reason) == (None, "no-permission")
+
+
+def test_a_job_that_takes_no_memory_keeps_its_zero_through_a_failed_poll(node):
+    run = node.run("job")
+    node.steady(3, 0.0)
+    node.read(T0 + 4, 0.0, gauges={}, listed=False, reasons={"memory_used": "no-permission"})
+    node.steady(4, 0.0, start=T0 + 4)
+    usage = usage_of(run, T0 + 8)
+    assert (usage.memory, usage.reason) == (0, None)
+
+
 @pytest.mark.parametrize("next_look", ["reading", "as expected"])
 @pytest.mark.parametrize(("stall", "reason"), [(1.9, None), (2.5, "partial"), (3.4, "partial")])
 def test_a_peak_may_hide_while_the_monitor_stands_still(node, stall, reason, next_look):

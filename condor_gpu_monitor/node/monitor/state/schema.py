@@ -143,7 +143,7 @@ _HOLDING = _object(
         measured=_FLOATS,
         memory=_FLOATS,
     ),
-    peak=_object(lambda _: Peak(), "mib seen_at longest_gap why_unknown flag"),
+    peak=_object(lambda _: Peak(), "mib seen_at longest_gap why_unknown missed_seconds why_missed flag"),
 )
 
 _RUN = _object(
