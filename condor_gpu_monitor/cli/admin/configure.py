@@ -119,7 +119,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _prepare_archive() -> str:
     """Makes the archive's folder, which HTCondor's user may be unable to do. Returns a notice."""
-    size = "takes about 350 MB for a million runs"
+    size = "takes about 250 MB for a million runs"
     try:
         config = read_config(f"^({ARCHIVE_KNOB}|LOCAL_DIR|SPOOL)$")
     except ToolError:

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import chain, compress, groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import classad2
@@ -171,7 +172,7 @@ class _Layout(NamedTuple):
     """
 
     pattern: re.Pattern[str]  # has a group for each wanted value that is defined
-    groups: tuple[int, ...]  # in the template's order
+    in_order: Callable[[Sequence[str]], Iterable[str]]  # puts those in the template's order
     template: _Template
 
 
@@ -204,13 +205,13 @@ class AdParser:
     def as_json(self, record: str) -> str:
         """An ad's wanted lines as a JSON object. It is invalid unless each occurs once, with a literal."""
         if self._last_used and (found := self._last_used.pattern.fullmatch(record)):
-            return self._last_used.template.filled(found.group(*self._last_used.groups))
+            return self._last_used.template.filled(self._last_used.in_order(found.groups()))
         count = record.count("\n")
         layouts = self._layouts.get(count, [])
         for layout in layouts:
             if layout is not self._last_used and (found := layout.pattern.fullmatch(record)):
                 self._last_used = layout
-                return layout.template.filled(found.group(*layout.groups))
+                return layout.template.filled(layout.in_order(found.groups()))
         self._misses[count] += 1
         if self._misses[count] % MISSES_PER_LAYOUT == 0 and (new := self._layout_of(record)):
             self._layouts[count] = [new, *layouts][:LAYOUTS_TRIED]
@@ -241,8 +242,9 @@ class AdParser:
             return None
         # msgspec finds the fields of a struct soonest in their own order.
         names = sorted(defined, key=self.wanted.index)
-        groups = tuple(defined.index(name) + 1 for name in names)
-        return _Layout(re.compile("".join(patterns)), groups, _Template(names))
+        return _Layout(
+            re.compile("".join(patterns)), itemgetter(*map(defined.index, names)), _Template(names)
+        )
 
     def _from_any_text(self, record: str) -> Ad:
         """Parses an ad that has expressions or repeats. Of a repeated attribute, the last value holds."""

@@ -23,6 +23,8 @@ FEW_JOBS = 1000
 # Rows are written as JSON. Those of many jobs are compressed to Parquet, a file at a time.
 JOBS_PER_FILE = 25_000
 _PARQUET = "ROW_GROUP_SIZE 16384, WRITE_BLOOM_FILTER false"
+# `with_timelines` gives a relation of runs their timelines, which a source may keep elsewhere.
+TIMELINES_IN_ROWS = "CREATE MACRO with_timelines(relation) AS TABLE FROM query_table(relation)"
 
 encode_rows = json.Encoder().encode_lines
 
@@ -31,7 +33,11 @@ encode_rows = json.Encoder().encode_lines
 _JSON_NAMES: defaultdict[str, str] = defaultdict(map(str, count()).__next__)
 
 
-class RunRow(Struct, gc=False, omit_defaults=True, rename=_JSON_NAMES.__getitem__):
+class JsonRow(Struct, gc=False, omit_defaults=True, rename=_JSON_NAMES.__getitem__):
+    """A row for `json_scan`. Its fields are named like the columns of `runs`."""
+
+
+class RunRow(JsonRow):
     """The columns of `runs`. Dates are Unix times, and durations are seconds. `JobRun` explains the rest."""
 
     run: int  # the same in all rows of one run
@@ -59,7 +65,7 @@ class RunRow(Struct, gc=False, omit_defaults=True, rename=_JSON_NAMES.__getitem_
     busiest_average: float | None
     run_sm_average: float | None
     figures_start: float | None
-    timeline: str | None  # start,seconds,width,averages,parts of GPUsTimelineUsage; empty if it is bad
+    timeline: str | None  # GPUsTimelineUsage, unchecked, in the first row; read it through `with_timelines`
     # These are of this device.
     device: str | None  # tells it from every other in the pool
     gpu: str | None  # as `--by gpu` names it
@@ -93,12 +99,28 @@ class RunRow(Struct, gc=False, omit_defaults=True, rename=_JSON_NAMES.__getitem_
 
 _SQL_TYPES = {"int": "BIGINT", "float": "DOUBLE", "str": "TEXT", "bool": "BOOLEAN", "list[str]": "TEXT[]"}
 COLUMNS = {name: _SQL_TYPES[kind.split()[0]] for name, kind in RunRow.__annotations__.items()}
+# What a column is where a row lacks it, as those of usual_jobs.py do. Only such a row lacks `ended`.
+_DERIVED = {
+    "position": "0",
+    "schedd": "nullif(split_part(global_job_id, '#', 1), '')",
+    "wait": "if(ended ISNULL, started - submitted, NULL)",
+    "outcome": "if(ended ISNULL, 'completed', NULL)",
+    "ended": "started + run_seconds",
+    "run_committed": "run_seconds",
+    "run_gpus": "1",
+    "requested": "coalesce(run_gpus, 1)",
+    "backfill": "false",
+    "busiest_average": "run_average",
+    "gpu": "if(ended ISNULL, gpu_id, NULL)",
+    "average": "run_average",
+}
 
 
 def load_runs(database: Database, jobs: Iterator[bytes]) -> bool:
-    """Creates the relation `runs` from each job's `json_rows`. Returns whether there are few jobs."""
+    """Creates `runs` from each job's `json_rows`, and `with_timelines`. Returns whether the jobs are few."""
     jobs = filter(None, jobs)
     batch = list(islice(jobs, JOBS_PER_FILE))
+    database.execute(TIMELINES_IN_ROWS)
     if len(batch) < JOBS_PER_FILE:
         database.execute(f"CREATE TABLE runs AS FROM {json_scan(database, 'runs', batch)}")
         return len(batch) < FEW_JOBS
@@ -120,9 +142,9 @@ def load_runs(database: Database, jobs: Iterator[bytes]) -> bool:
 def json_scan(database: Database, name: str, lines: Iterable[bytes]) -> str:
     """Writes `RunRow`s in JSON to the temporary file `name`, and returns the SQL that reads them."""
     scan = database.json_scan(name, lines, dict(zip(RunRow.__struct_encode_fields__, COLUMNS.values())))
-    defaults = zip(reversed(COLUMNS), reversed(RunRow.__struct_defaults__))
+    defaults = {**dict(zip(reversed(COLUMNS), reversed(RunRow.__struct_defaults__))), **_DERIVED}
     filled = ", ".join(
-        f"coalesce({name}, {value}) AS {name}" for name, value in defaults if value is not None
+        f"coalesce({name}, {value}) AS {name}" for name, value in defaults.items() if value is not None
     )
     return f"(SELECT * REPLACE ({filled}) FROM {scan} AS runs({', '.join(COLUMNS)}))"
 
@@ -163,7 +185,6 @@ def _device_rows(run: JobRun, number: int) -> list[RunRow]:
     run_average = None if run.average is None else used / gpus
     sm_average = None if run.sm_average is None else run.sm_average / gpus
     without_energy = run.seconds - run.suspended if run.energy is None else run.after_update
-    timeline = run.timeline and own_timeline(run.timeline, run.figures_start)
     for position, (gpu, own_gpus, summed) in enumerate(parts):
         device, name = device_names(run.place_of(gpu))
         average = None if summed is None else summed / own_gpus
@@ -173,7 +194,8 @@ def _device_rows(run: JobRun, number: int) -> list[RunRow]:
             run.owner, run.user, run.group, run.project,
             run.submitted, run.wait, run.outcome, run.machine,
             run.start, run.end, run.seconds, run.committed, run.measured,
-            gpus, run.requested, run.backfill, run_average, busiest, sm_average, run.figures_start, timeline,
+            gpus, run.requested, run.backfill, run_average, busiest, sm_average, run.figures_start,
+            None if position else run.timeline,
             device, name, gpu.id, gpu.uuid, gpu.model,
             average, gpu.sm_average, gpu.memory, gpu.memory_total, joules,
             gpu.profile, gpu.share, part_of_device(gpu), own_gpus, surplus[position] if surplus else 0,
@@ -192,13 +214,28 @@ def device_names(place: tuple[str, str] | None) -> tuple[str | None, str | None]
 
 
 def own_timeline(timeline: str, figures_start: float | None) -> str:
-    """The fields of a run's timeline that give its use, or "" if it is damaged or another run's."""
+    """The timeline's "start,seconds,width,averages,parts", or "" if it is damaged or another run's."""
     try:
         fields = checked_fields(timeline)
     except BadTimeline:
         return ""
     is_own = abs((figures_start or 0) - float(fields[1])) <= 1
     return ",".join(fields.group(1, 2, 3, 6, 8)) if is_own else ""
+
+
+def load_timelines(database: Database) -> None:
+    """Creates the table `timelines`, with the `own_timeline` of each run that has `pieces`.
+
+    Few runs are divided, and checking every run's timeline would take a tenth of a report's time.
+    """
+    rows = database.stream(
+        """WITH divided AS (
+            FROM runs WHERE timeline NOTNULL AND run IN (SELECT (holding >> 32)::BIGINT FROM pieces))
+        SELECT run, timeline, figures_start FROM with_timelines('divided')"""
+    )
+    lines = (json.encode({"run": run, "timeline": own_timeline(*rest)}) for run, *rest in rows)
+    scan = database.json_scan("timelines", lines, {"run": "BIGINT", "timeline": "TEXT"})
+    database.execute(f"CREATE TABLE timelines AS FROM {scan}")
 
 
 def attribute_json(value: Any) -> str:

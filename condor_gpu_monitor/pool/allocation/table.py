@@ -15,7 +15,7 @@ from condor_gpu_monitor.common.names import group_key, owner_key, project_key
 from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.allocation.database import Database, temporary_database
 from condor_gpu_monitor.pool.allocation.leases import Reservation, load_leases
-from condor_gpu_monitor.pool.allocation.runs import json_rows, load_runs
+from condor_gpu_monitor.pool.allocation.runs import json_rows, load_runs, load_timelines
 from condor_gpu_monitor.pool.allocation.usual_jobs import usual_json_rows
 from condor_gpu_monitor.pool.allocation.warnings import run_warnings
 from condor_gpu_monitor.pool.history.coverage import Coverage, Period
@@ -41,9 +41,9 @@ class StoredRuns(Protocol):
     coverage: Coverage
 
     def create_runs(self, database: Database, attributes: Sequence[str]) -> bool | None:
-        """Creates the relation `runs`, with the columns of `RunRow`, and completes `coverage`.
+        """Creates the relation `runs`, with the columns of `RunRow`, and the macro `with_timelines`.
 
-        Returns True if it has few rows.
+        It completes `coverage`, and returns True if there are few runs.
         """
 
 
@@ -107,6 +107,7 @@ def allocation_table(
         _load_spans(database, min(dated, default=0), max(dated, default=0), daily, cuts)
         database.execute_file(__package__, "sql/dividing.sql")
         if database.rows("SELECT 1 FROM pieces LIMIT 1"):
+            load_timelines(database)
             database.execute_file(__package__, "sql/apportioning.sql")
         _create_views(database, "allocations", is_small)
         yield AllocationTable(

@@ -70,6 +70,7 @@ class ArchiveHistory(JobHistory):
             REPLACE (coalesce({of_runs}, false) AS selected, {values} AS attributes)
             FROM {runs} r {join_runs}"""
         )
+        jobs.create_with_timelines(self.archive, parts)
         if with_skipped := [part for part in parts if part.has_skipped]:
             of_ads = is_named("split_part(ad_job, '#', 1)") if is_named else "true"
             self._count_skipped(

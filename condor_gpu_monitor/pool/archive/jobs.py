@@ -14,11 +14,12 @@ from typing import NamedTuple
 from msgspec import json
 
 from condor_gpu_monitor import __version__
+from condor_gpu_monitor.common.attributes.declared import TIMELINE
 from condor_gpu_monitor.common.attributes.reading import read
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.allocation.database import Database
-from condor_gpu_monitor.pool.allocation.runs import COLUMNS, json_scan, run_rows
+from condor_gpu_monitor.pool.allocation.runs import COLUMNS, TIMELINES_IN_ROWS, json_scan, run_rows
 from condor_gpu_monitor.pool.archive.manifest import Part
 from condor_gpu_monitor.pool.archive.store import Archive
 from condor_gpu_monitor.pool.history.job_ad import FINISHED, QUEUED, SOURCE_ATTRIBUTES, JobAd, source_values
@@ -248,6 +249,12 @@ class JobWriter:
             own.sort(key=lambda it: it.head.recorded)
             heads = [it.head for it in own]
             own_runs = [run for job in dict.fromkeys(head.job for head in heads) for run in runs.get(job, ())]
+            in_ads = {it.head.job: it.ad.get(TIMELINE.key) for it in own if it.ad and it.head.is_whole}
+            for run in own_runs:
+                if run.timeline and run.timeline == in_ads.get(run.global_job_id):
+                    run.timeline = (
+                        ""  # It would be two thirds of the run's size; see `create_with_timelines`.
+                    )
             rows = json_scan(self._database, "runs", map(json.encode, run_rows(own_runs)))
             dates = [_submitted(name) for head in heads for name in head[:2] if name]
             self.archive.add_part(
@@ -285,6 +292,21 @@ def _ad_rows(database: Database, entries: Sequence[_Entry]) -> str:
 def attributes_in(database: Database, scan: str) -> list[str]:
     """The attributes that some ad in the scanned files has."""
     return [name for name, *_ in database.rows(f"DESCRIBE FROM {scan}") if name not in _HEAD]
+
+
+def create_with_timelines(archive: Archive, parts: Sequence[Part]) -> None:
+    """Creates the macro `with_timelines`. Where a run's timeline is empty, its job's only ad has it."""
+    ads = parts and archive.scan("ads", parts)
+    if not ads or TIMELINE.key not in attributes_in(archive.database, ads):
+        archive.database.execute(TIMELINES_IN_ROWS)
+        return
+    archive.database.execute(
+        f"""CREATE MACRO with_timelines(relation) AS TABLE
+        SELECT r.* REPLACE (if(timeline = '', coalesce(in_ad ->> '$', '?'), timeline) AS timeline)
+        FROM query_table(relation) r
+        LEFT JOIN (SELECT ad_job, {TIMELINE.key} AS in_ad FROM {ads} WHERE ad_is_whole)
+            ON ad_job = if(timeline = '', global_job_id, NULL)"""
+    )
 
 
 def as_json(attributes: Iterable[str]) -> str:

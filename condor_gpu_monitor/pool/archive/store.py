@@ -139,8 +139,10 @@ class Archive:
         named = Part(month, self.manifest.next_number, {}, 0, 0, 0)
         self.manifest.next_number += 1
         counts, temporary = [], os.path.join(self.database.folder, "part.parquet")
+        # An open part lasts only until the next update, so it is not worth compressing well.
+        form = f"{_PARQUET}, COMPRESSION_LEVEL {3 if fields.get('is_open') else 9}"
         for table, query in queries.items():
-            counts.append(self.database.rows(f"COPY ({query}) TO {quoted(temporary)} ({_PARQUET})")[0][0])
+            counts.append(self.database.rows(f"COPY ({query}) TO {quoted(temporary)} ({form})")[0][0])
             name = named.file(table)
             self._descriptors[name] = os.open(temporary, os.O_RDONLY)
             os.unlink(temporary)

@@ -17,6 +17,7 @@ from condor_gpu_monitor.common.attributes.reading import (
     number,
     within,
 )
+from condor_gpu_monitor.common.model import MOST_STEPS
 from condor_gpu_monitor.pool.ads.classads import Ad
 
 # Where an ad comes from. Of two ads of one run, the higher is the better.
@@ -26,7 +27,7 @@ IDLE, REMOVED, COMPLETED, HELD = 1, 3, 4, 5
 HOLDING_A_SLOT = (2, 6, 7)
 
 _ExitCode = Optional[Annotated[float, Meta(ge=-(2**32), le=2**32)]]  # negative on Windows
-_TextOrJunk = Optional[str]  # empty where it is damaged
+_Timeline = Optional[Annotated[str, Meta(max_length=10 * MOST_STEPS)]]  # empty where it is damaged
 
 
 def _named(name: str, default: Any = None) -> Any:
@@ -120,7 +121,7 @@ class JobAd(_WithSlotAttributes, gc=False):
     exit_code: _ExitCode = _named("ExitCode")
     success_code: _ExitCode = _named("JobSuccessExitCode", 0)
 
-    timeline: _TextOrJunk = _named(declared.TIMELINE.key)
+    timeline: _Timeline = _named(declared.TIMELINE.key)
 
     @property
     def requested(self) -> float:

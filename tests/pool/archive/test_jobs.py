@@ -59,6 +59,30 @@ def test_any_order_of_loading_gives_the_files_figures_and_warnings(command, load
     assert duckdb.sql(stored).fetchall() == [(hours,)]
 
 
+def test_a_sound_timeline_divides_its_run_as_in_a_file_and_is_stored_once(command, load, report):
+    def hanging(cluster, owner, **more):
+        """Fully busy in March's last hour, and idle in April's first."""
+        return {**timed(cluster, (30, 1.0, 1000), (30, 0.0, 1000), at=APRIL - 1, **more), "Owner": owner}
+
+    damaged, borrowed = hanging(3, "damaged"), hanging(4, "borrowed")
+    damaged["GPUsTimelineUsage"] = damaged["GPUsTimelineUsage"].replace("AAAA", "AAAB", 1)
+    borrowed["GPUsTimelineUsage"] = timed(4, (30, 1.0, 1000), (30, 0.0, 1000))["GPUsTimelineUsage"]
+    twice, epochs = restarted(hanging(5, "twice"), job(5, "twice", at=APRIL + 2, gpus=[0.0]))
+    ads = [hanging(1, "sound"), hanging(2, "pair", gpus=2), damaged, borrowed, twice, *epochs]
+    load(ads)
+    in_march = "--until", "2026-04"
+    for usage in report("usage", *in_march), command.report("usage", ads, "--json", *in_march):
+        used = {row["Owner"]: row["GPUHoursUsed"] for row in usage.json}
+        assert used == {"sound": 1, "pair": 2, "twice": 1, "damaged": 0.5, "borrowed": 0.5}
+    period = "--since", "2026-03", "--until", "2026-05", "--by", "owner"
+    for idle in report("idle", *period), command.report("idle", ads, "--json", *period):
+        went_idle = {row["Owner"]: row["GPUHours"] for row in idle.json if row["Kind"] == "went-idle"}
+        assert (went_idle["sound"], went_idle["pair"], went_idle["twice"]) == (1, 2, 1)
+        assert "2 run(s) have a timeline that is damaged" in idle.err
+    copies = "SELECT DISTINCT owner FROM 'archive/runs/*.parquet' WHERE timeline != ''"
+    assert duckdb.sql(copies).fetchall() == [("twice",)]
+
+
 def test_a_running_job_gives_way_to_its_history_ad_and_never_returns(load, report):
     running = {"JobStatus": 2, "RemoteHost": "slot1@node1", "CompletionDate": None, "RemoteWallClockTime": 0}
     early, late = (job(1, hours=hours, **running, ServerTime=MARCH + hours * HOUR) for hours in (1, 2))

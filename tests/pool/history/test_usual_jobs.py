@@ -1,14 +1,13 @@
 """The shortcut for usual jobs gives the rows that the rules give, or leaves the job to them."""
 
 import copy
-import json
 import random
-from collections import Counter
 
 import pytest
 
 from condor_gpu_monitor.common.attributes.reading import Detail, Gpu, read
-from condor_gpu_monitor.pool.allocation.runs import COLUMNS, RunRow, json_rows
+from condor_gpu_monitor.pool.allocation.database import temporary_database
+from condor_gpu_monitor.pool.allocation.runs import json_rows, json_scan
 from condor_gpu_monitor.pool.allocation.usual_jobs import usual_json_rows
 from condor_gpu_monitor.pool.history.coverage import Period
 from condor_gpu_monitor.pool.history.job_ad import SOURCE_ATTRIBUTES, JobAd
@@ -43,13 +42,13 @@ TEXTS = (
     "CUDA0",
     "MIG-1",
     "GPU-1",
+    "GPU-0123ABCD-0000-0000-0000-000000000000",
+    "slot1@ΟΔΟΣ",
     "1g.10gb",
     "idle-power",
     "SPAWN",
 )
 VALUES = None, False, *JUNK, *NUMBERS, *TIMES, *TEXTS
-DEFAULTS = dict(zip(reversed(COLUMNS), reversed(RunRow.__struct_defaults__)))
-NAMES = dict(zip(RunRow.__struct_encode_fields__, COLUMNS))
 
 
 def usual(ad):
@@ -76,20 +75,24 @@ def changed(ad, place, name, value):
     return ad
 
 
-def rows(lines):
-    found = (json.loads(line, parse_float=lambda it: round(float(it), 9)) for line in lines.splitlines())
-    return [{**DEFAULTS, **{NAMES[key]: it for key, it in row.items()}, "run": None} for row in found]
-
-
 def takes_the_shortcut(ad):
-    fields = read(ad, JobAd)
-    short = usual_json_rows(fields, Period())
-    if short is None:
-        return False
-    *key, by_rules = keyed(read_record(fields), json_rows)
-    assert key == [hash(fields.global_job_id), None, True], ad
-    assert rows(short) == rows(by_rules), ad
-    return True
+    return usual_json_rows(read(ad, JobAd), Period()) is not None
+
+
+def assert_same_rows(ads):
+    """As DuckDB reads them, since it derives some of the shortcut's columns."""
+    jobs = [read(ad, JobAd) for ad in ads]
+    records = [keyed(read_record(it), json_rows) for it in jobs]
+    assert [it[:3] for it in records] == [(hash(it.global_job_id), None, True) for it in jobs]
+    query = "SELECT * EXCLUDE (run) FROM {} ORDER BY run, position".format
+    with temporary_database() as database:
+        short = database.rows(
+            query(json_scan(database, "short", (usual_json_rows(it, Period()) for it in jobs)))
+        )
+        by_rules = database.rows(query(json_scan(database, "by_rules", (it[3] for it in records))))
+    assert len(short) == len(by_rules) >= len(ads)
+    for own, expected in zip(short, by_rules):
+        assert own == expected or own == pytest.approx(expected, rel=0, abs=1e-9)
 
 
 FIELDS = [
@@ -102,22 +105,24 @@ FIELDS = [
 def test_any_value_of_any_attribute():
     assert all(map(takes_the_shortcut, ADS))
     rng = random.Random(1)
-    found = Counter(
-        takes_the_shortcut(changed(rng.choice(ADS), *it, value)) for it in FIELDS for value in VALUES
-    )
-    assert min(found[True], found[False]) > 1000
+    ads = [changed(rng.choice(ADS), *it, value) for it in FIELDS for value in VALUES]
+    taken = list(filter(takes_the_shortcut, ads))
+    assert 1000 < len(taken) < len(ads) - 1000
+    assert_same_rows(taken)
 
 
 def test_several_changes_at_once():
-    rng, taken = random.Random(2), 0
+    rng, taken = random.Random(2), []
     for ad in ADS * 10:
         for _ in range(100):
             other = changed(ad, *rng.choice(FIELDS), rng.choice(VALUES))
             if takes_the_shortcut(other):
-                ad, taken = other, taken + 1
-    assert taken > 1000
+                ad = other
+                taken.append(ad)
+    assert len(taken) > 1000
+    assert_same_rows(taken)
 
 
 @pytest.mark.parametrize("since, until, count", [(-9, 0, 0), (-9, 1, 1), (HOUR - 1, DAY, 1), (HOUR, DAY, 0)])
 def test_only_a_run_in_the_period_has_rows(since, until, count):
-    assert len(rows(usual_json_rows(read(ADS[0], JobAd), Period(MARCH + since, MARCH + until)))) == count
+    assert usual_json_rows(read(ADS[0], JobAd), Period(MARCH + since, MARCH + until)).count(b"\n") == count

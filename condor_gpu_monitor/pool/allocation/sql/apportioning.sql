@@ -2,8 +2,8 @@
 
 CREATE TABLE run_pieces AS
 SELECT pieces.*, started, ended, run_seconds, run_suspended, run_measured, run_average, busiest_average,
-    average, timeline, pieces.since = holdings.since AS is_opening
-FROM pieces JOIN holdings USING (holding);
+    average, timelines.timeline, pieces.since = holdings.since AS is_opening
+FROM pieces JOIN holdings USING (holding) LEFT JOIN timelines USING (run);
 
 -- What the run's timeline shows, within the piece and in all. `spare` is the idle time of its working steps.
 CREATE VIEW timeline_sums AS
@@ -69,3 +69,4 @@ FROM (
     FROM by_time LEFT JOIN by_timeline USING (piece));
 
 DROP TABLE run_pieces;
+DROP TABLE timelines;

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from condor_gpu_monitor.common.attributes.timeline import DIGITS, FULL
 from condor_gpu_monitor.common.model import IDLE_BELOW
 from condor_gpu_monitor.pool.ads.live import is_sure
-from condor_gpu_monitor.pool.allocation.runs import RunRow
+from condor_gpu_monitor.pool.allocation.runs import RunRow, own_timeline
 
 # The columns of `runs` that `assess` reads.
 ASSESSED_COLUMNS = """
@@ -116,9 +116,11 @@ def _shortest_pause(run: RunRow, rules: IdleRules) -> float:
 
 def _steps(run: RunRow, working: float, rules: IdleRules) -> list[_Step] | None:
     """The measured steps of the run's timeline; none if they can't show an idle period; None if it is bad."""
-    if not run.timeline:
-        return [] if run.timeline is None else None
-    start, length, width, averages, parts = run.timeline.split(",")
+    if run.timeline is None:
+        return []
+    if not (timeline := own_timeline(run.timeline, run.figures_start)):
+        return None
+    start, length, width, averages, parts = timeline.split(",")
     seconds, digits = float(length), averages[::2]
     if len(averages) != 2 * math.ceil(seconds / int(width)):
         return None

@@ -108,7 +108,8 @@ def idle_over_period(
 
 def _assess_runs(table: AllocationTable, rules: IdleRules) -> Iterator[Row]:
     """The rows of `findings` for the period's runs."""
-    query, bad_timelines = f"SELECT {', '.join(ASSESSED_COLUMNS)} FROM period_runs WHERE selected", 0
+    query = f"SELECT {', '.join(ASSESSED_COLUMNS)} FROM with_timelines('period_runs') WHERE selected"
+    bad_timelines = 0
     # A run's rows must come together, but most runs have one, and sorting those would only take time.
     rows = chain.from_iterable(
         table.database.stream(f"{query} AND {which}")
