@@ -11,7 +11,6 @@ import os
 import re
 import sys
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -80,24 +79,41 @@ def file_records(
     if processes == 1 or (_total_size(paths) or 0) < CHUNK_BYTES:
         yield from to_records(file_ads(paths, parser, coverage), coverage)
         return
-    covered: defaultdict[str, list[Coverage]] = defaultdict(list)
+    covered: dict[int, Coverage] = {}
     with ExitStack() as open_files, _progress_bar(paths) as progress:
         chunks = [chunk for path in paths for chunk in _chunks(path, open_files)]
-        workers = {
-            str(first): partial(_read_chunks, chunks[first::processes], parser, coverage, to_records)
-            for first in range(min(processes, len(chunks)))
-        }
-        for worker, answer in ask_each(workers, float("inf"), processes):
+        work = partial(_read_chunks, _shared_queue(chunks, open_files), parser, coverage, to_records)
+        workers = {str(number): work for number in range(min(processes, len(chunks)))}
+        for _, answer in ask_each(workers, float("inf"), processes):
             if isinstance(answer, Failure):
                 raise UserError(answer.cause)
-            if isinstance(answer, Coverage):
-                covered[worker].append(answer)
+            if isinstance(answer, dict):
+                covered.update(answer)
             else:
                 size, batch = answer
                 progress(size)
                 yield from batch
     for index in range(len(chunks)):
-        coverage.merge(covered[str(index % processes)][index // processes])
+        coverage.merge(covered[index])
+
+
+def _shared_queue(chunks: list[_Chunk], open_files: ExitStack) -> Iterator[tuple[int, _Chunk]]:
+    """The chunks with their indexes. Of the forked processes that iterate, only one gets each."""
+    reader, writer = os.pipe()  # holds the index of the next chunk
+    open_files.callback(os.close, reader)
+    open_files.callback(os.close, writer)
+
+    def put(index: int) -> None:
+        os.write(writer, index.to_bytes(8, "big"))
+
+    def remaining() -> Iterator[tuple[int, _Chunk]]:
+        while (index := int.from_bytes(os.read(reader, 8), "big")) < len(chunks):
+            put(index + 1)
+            yield index, chunks[index]
+        put(index)
+
+    put(0)
+    return remaining()
 
 
 def _chunks(path: str, open_files: ExitStack) -> list[_Chunk]:
@@ -116,17 +132,17 @@ def _chunks(path: str, open_files: ExitStack) -> list[_Chunk]:
 
 
 def _read_chunks(
-    chunks: list[_Chunk], parser: JobAdParser, whole: Coverage, to_records: ToRecords
+    chunks: Iterable[tuple[int, _Chunk]], parser: JobAdParser, whole: Coverage, to_records: ToRecords
 ) -> Iterator[Any]:
     """A worker's output for each chunk: pairs of bytes read and a batch of records, then its coverage."""
-    for chunk in chunks:
+    for index, chunk in chunks:
         sizes: list[int] = []
         coverage = Coverage(whole.period)
         records = to_records(_chunk_ads(chunk, parser, coverage, sizes.append), coverage)
         while (batch := list(islice(records, BATCH_RECORDS))) or sizes:
             yield sum(sizes), batch
             sizes.clear()
-        yield coverage
+        yield {index: coverage}
 
 
 def _chunk_ads(
