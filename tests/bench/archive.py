@@ -7,6 +7,7 @@ The history file takes 4.6 GB under TMPDIR. The times are for two otherwise idle
 """
 
 import argparse
+import gc
 import math
 import os
 import random
@@ -95,6 +96,7 @@ def routine_update(folder, gpus):
 
     One job in twenty ends between two updates. tests.bench.pool times the update's start and its queries.
     """
+    gc.set_threshold(100_000)  # as the command does
     attributes, seconds, now = kept_attributes(None), [], int(time.time())
     ad = classad2.parseOne(template(1).format_map(defaultdict(lambda: 1)).rpartition("***")[0])
     ad = classad2.ClassAd({name: ad.lookup(name) for name in ad if name.lower() in attributes})

@@ -7,7 +7,7 @@ import re
 import sqlite3
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, closing
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import text, within
@@ -26,6 +26,7 @@ SELECTION_ATTRIBUTES = """
     GlobalJobId ClusterId ProcId Owner JobUniverse JobBatchName JobBatchId DAGManJobId DAGNodeName
     DAG_NodesDone DAG_NodesTotal TotalSubmitProcs
 """.split()  # noqa: SIM905
+BATCH_JOBS = 100
 # Also as condor_submit prints a cluster, "12.", and as an event log names a job, "(012.000.000)".
 _ID = re.compile(r"(?:([^#]+)#|\()?(\d{1,10})(?:\.(\d{1,10})(?:\.000)?)?(#\d+)?[.,:)]?", re.ASCII)
 # `machine` is where the job runs now, and `original` is the job that another schedd forwarded as this one.
@@ -146,9 +147,16 @@ class Selection:
 
     def _load(self, constraint: str, choose: Callable[[JobKey, Ad], bool | None], *clusters: int) -> None:
         """Stores the fetched ads. `choose` gives None for one to drop, and False if it can't yet tell."""
+        rows = self._rows(self._fetch(constraint, clusters), choose)
+        while batch := list(islice(rows, BATCH_JOBS)):
+            self.database.executemany(f"INSERT INTO ads VALUES ({', '.join('?' * len(batch[0]))})", batch)
+
+    def _rows(
+        self, ads: Iterable[Ad], choose: Callable[[JobKey, Ad], bool | None]
+    ) -> Iterator[tuple[Any, ...]]:
         wanted = self.wanted
         schedds = () if self._in_files is None else [wanted.schedd] if wanted.schedd else self._in_files
-        for ad in self._fetch(constraint, clusters):
+        for ad in ads:
             key = key_of(ad)
             if not key or (chosen := choose(key, ad)) is None:
                 continue
@@ -164,7 +172,7 @@ class Selection:
             node, on_scheduler = text(ad.get("dagnodename")), ad.get("jobuniverse") == SCHEDULER
             in_dag = dag_of(ad), node, on_scheduler, is_dagman(ad)
             row = *key, owner, *in_dag, machine or None, text(ad.get("submitterglobaljobid")), chosen
-            self.database.execute(f"INSERT INTO ads VALUES ({'?, ' * len(row)}?)", (*row, pickle.dumps(ad)))
+            yield *row, pickle.dumps(ad)
 
     def _load_batch(self, name: str, notes: list[str]) -> None:
         """DAGMan names its batch FILE+CLUSTER, so a DAG's file names all its runs, the rescues among them."""

@@ -6,6 +6,8 @@ import pickle
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
 
 from condor_gpu_monitor.common.attributes.reading import text, within
 from condor_gpu_monitor.common.reasons import Reason
@@ -14,7 +16,7 @@ from condor_gpu_monitor.pool.ads.live import LiveSlot
 from condor_gpu_monitor.pool.history.records import SkipReason
 from condor_gpu_monitor.pool.reports.job.job import Job, gpu_seconds
 from condor_gpu_monitor.pool.reports.job.request import KnownGpus, Peak
-from condor_gpu_monitor.pool.reports.job.selection import Selection, dag_of, is_dagman
+from condor_gpu_monitor.pool.reports.job.selection import BATCH_JOBS, Selection, dag_of, is_dagman
 from condor_gpu_monitor.pool.reports.job.sweep_advice import SweepAdvice
 from condor_gpu_monitor.pool.reports.usage.report import usage_figures
 
@@ -50,18 +52,21 @@ class Sweep:
             UNION SELECT schedd, dag FROM ads WHERE dag AND cluster IS NOT ?"""
         dags = set(jobs.database.execute(managers, (wanted.cluster,)))
         first, skipped = None, Counter[SkipReason]()
-        for key, ads in jobs:
-            job = Job(key, ads, slots.get(key.global_id))
-            first = first or job
-            if key[:2] in dags:
-                continue
-            is_forwarded = job.runs and job.records[-1][0].forwarded
-            if is_forwarded and jobs.count("original", "original = ?", key.global_id):
-                job.skipped = SkipReason.FORWARDED
-            if job.skipped:
-                skipped[job.skipped] += 1
-            else:
-                self._add(job)
+        remaining = iter(jobs)
+        while stored := list(islice(remaining, BATCH_JOBS)):
+            batch, counted = [Job(key, ads, slots.get(key.global_id)) for key, ads in stored], []
+            first = first or batch[0]
+            for job in batch:
+                if job.key[:2] in dags:
+                    continue
+                is_forwarded = job.runs and job.records[-1][0].forwarded
+                if is_forwarded and jobs.count("original", "original = ?", job.key.global_id):
+                    job.skipped = SkipReason.FORWARDED
+                if job.skipped:
+                    skipped[job.skipped] += 1
+                else:
+                    counted.append(job)
+            self._add_all(counted)
         assert first
         notes += [*(cause.sentence(count) for cause, count in skipped.items()), *_missing(jobs, first)]
         request, totals = self._advice.request(), self._totals
@@ -87,26 +92,37 @@ class Sweep:
             "MatchesFrom": gpus.source,
         }
 
-    def _add(self, job: Job) -> None:
-        key, runs, node = job.key, job.runs, text(job.ad.get("dagnodename"))
+    def _add_all(self, jobs: list[Job]) -> None:
+        """Each step is faster on several jobs in a row, while its code is in the processor's caches."""
+        retried = list(map(self._is_retried, jobs))
+        unjudged = [job.why_unjudged if job.runs else None for job in jobs]
+        self.unjudged.update(filter(None, unjudged))
+        peaks = list(map(_peak, jobs))
+        for job, peak in zip(jobs, peaks):
+            if job.gpus:
+                self._advice.add(job, peak or Peak())
+        rows = list(map(self._add, jobs, retried, unjudged, peaks))
+        rows = [(*values, pickle.dumps(row)) for *values, row in rows]
+        self._jobs.database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", rows)
+
+    def _is_retried(self, job: Job) -> bool:
+        key, node = job.key, text(job.ad.get("dagnodename"))
         later_try = "SELECT 1 FROM ads WHERE schedd = ? AND dag = ? AND node = ? AND cluster > ? LIMIT 1"
-        retried = bool(node and self._jobs.values(later_try, key.schedd, dag_of(job.ad), node, key.cluster))
-        why_unjudged = job.why_unjudged if runs else None
+        return bool(node and self._jobs.values(later_try, key.schedd, dag_of(job.ad), node, key.cluster))
+
+    def _add(self, job: Job, retried: bool, why_unjudged: str | None, peak: Peak | None) -> tuple[Any, ...]:
+        """Adds the job to the totals, and returns its values for the table `rows`."""
+        key, runs, has_failed = job.key, job.runs, job.has_failed
         is_judged = runs and not why_unjudged
-        own = [run for run in runs if run.reason != Reason.WRONG_GPU and job.memory(run) is not None]
-        peak = max(map(job.peak, own), default=Peak())
-        if job.gpus:
-            self._advice.add(job, peak)
         if job.is_waiting:
             self.first_waiting = self.first_waiting or job
         self._statuses[job.status or "unknown"] += 1
-        self.unjudged.update([why_unjudged] if why_unjudged else [])
 
         seconds = gpu_seconds(runs)
         surplus = sum(it.gpus * it.surplus for it in job.assessment.devices) if runs else 0
         in_surplus = surplus and surplus * job.run.measured
         amounts = {**seconds._asdict(), "retried": seconds.held * retried, "surplus": in_surplus}
-        amounts |= {"WithoutGPUs": not (job.gpus or runs), "Failed": job.has_failed, "Retried": retried}
+        amounts |= {"WithoutGPUs": not (job.gpus or runs), "Failed": has_failed, "Retried": retried}
         for name, amount in amounts.items():
             self._totals[name] += amount
 
@@ -114,30 +130,29 @@ class Sweep:
         signs = {
             "gpu-errors": any(fields.errors for _, fields, _ in job.records),
             "wrong-gpu": why_unjudged == Reason.WRONG_GPU,
-            "never-used": is_judged and job.assessment.is_untouched and not job.has_failed,
-            "memory-full": peak.is_full,
-            "failed": job.has_failed,
+            "never-used": is_judged and job.assessment.is_untouched and not has_failed,
+            "memory-full": peak and peak.is_full,
+            "failed": has_failed,
         }
         row = {
             **key.ids(),
-            "Node": node,
+            "Node": text(job.ad.get("dagnodename")),
             "Status": job.status,
             **job.exit(),
-            "Outcome": job.run.outcome if runs else None,
+            "Outcome": job.run.outcome and str(job.run.outcome) if runs else None,
             "Retried": retried,
             "RequestGpus": job.gpus,
             "RequestCpus": job.cpus,
             **seconds.hours(),
             "Utilization": round(average / job.run.gpus, 6) if is_judged else None,
-            "Memory": peak.memory if peak.memory or 0 in map(job.memory, own) else None,
+            "Memory": peak and peak.memory,
             "CpusBusy": job.busy_cpus if is_judged else None,
             "Reason": why_unjudged,
             "StandsOut": [sign for sign, holds in signs.items() if holds],
         }
         use = average / (job.run.gpus - surplus) if is_judged else None
         idle = max(seconds.idle - in_surplus, 0) if seconds.used + seconds.idle else None
-        values = row["Utilization"], row["Memory"], use, idle, pickle.dumps(row)
-        self._jobs.database.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", values)
+        return row["Utilization"], row["Memory"], use, idle, row
 
     def _spread(self, column: str) -> Row | None:
         """The quantiles of a column of `rows`, interpolated between neighbours. None if it has no value."""
@@ -168,6 +183,13 @@ class Sweep:
             }
             own += [sign for sign, holds in signs.items() if holds]
             yield {field: row[field] for field in JOB_FIELDS}
+
+
+def _peak(job: Job) -> Peak | None:
+    """The highest peak of the job's runs on its own GPUs, or None if none is known."""
+    own = [run for run in job.runs if run.reason != Reason.WRONG_GPU and job.memory(run) is not None]
+    peak = max(map(job.peak, own), default=Peak())
+    return peak if peak.memory or 0 in map(job.memory, own) else None
 
 
 def _missing(jobs: Selection, first: Job) -> Iterator[str]:
