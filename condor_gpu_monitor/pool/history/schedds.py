@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import classad2
@@ -12,6 +13,7 @@ import htcondor2
 
 from condor_gpu_monitor.common.attributes.reading import number
 from condor_gpu_monitor.pool.ads.classads import Ad, from_classad
+from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
 from condor_gpu_monitor.pool.history.coverage import CAP_KNOB, FIRST_CLUSTERS, FIRST_PROCS, SourceStart
 from condor_gpu_monitor.pool.history.job_ad import EPOCH, FINISHED, QUEUED
 
@@ -25,6 +27,7 @@ RUNNING = "(JobStatus == 2 || JobStatus == 6 || JobStatus == 7)"
 # Up to this cap on a query, we count every ad to see if it was reached. Above it, we count one in SAMPLE.
 COUNT_UP_TO, SAMPLE = 200_000, 101
 BATCH_ADS = 1000
+QUEUE_TIMEOUT = 30.0
 # A scan backwards may end after this many ads that are older than the period. Epoch ads are in order, but a
 # job that was left in the queue is recorded late, with old dates.
 OLDER_ADS = {FINISHED: 2000, EPOCH: 10}
@@ -40,6 +43,18 @@ def queue_ads(location: Ad, constraint: str, attributes: list[str]) -> Iterator[
     ads, now = connect(location).query(constraint, attributes), int(time.time())
     for batch in batches(ads, attributes):
         yield [{"servertime": now, **ad} for ad in batch]
+
+
+def ask_queues(
+    locations: Iterable[Ad], query: Callable[[Ad], Iterable[list[Ad]]], timeout: float, silent: dict[str, str]
+) -> Iterator[Ad]:
+    """The ads that `query` gives for each schedd. `silent` gains a warning, by name, for each that fails."""
+    questions = {location["name"]: partial(query, location) for location in locations}
+    for name, answer in ask_each(questions, min(timeout, QUEUE_TIMEOUT)):
+        if isinstance(answer, Failure):
+            silent[name] = f"the schedd {name} did not answer: {answer.cause}"
+        else:
+            yield from answer
 
 
 def whole_ads(location: Ad, constraint: str) -> list[classad2.ClassAd]:

@@ -12,7 +12,7 @@ from condor_gpu_monitor.cli.pool import report_job_watch
 from condor_gpu_monitor.cli.pool.report_job_watch import Frame
 from condor_gpu_monitor.pool.ads.parallel import Failure
 from condor_gpu_monitor.pool.ads.queries import Pool
-from condor_gpu_monitor.pool.history import reader
+from condor_gpu_monitor.pool.history import reader, schedds
 from condor_gpu_monitor.pool.reports.job import watch
 from condor_gpu_monitor.pool.reports.job.selection import Wanted
 from tests.pool.reports.ads import HOUR, MARCH, gpu, job
@@ -64,7 +64,7 @@ def daemons(monkeypatch):
     monkeypatch.setattr(Pool, "schedds", lambda pool: ([{"name": "ap1"}], []))
     monkeypatch.setattr(Pool, "collector_slots", daemons.collector_slots)
     monkeypatch.setattr(Pool, "ask_startds", daemons.ask_startds)
-    monkeypatch.setattr(watch, "ask_each", lambda questions, timeout: [("ap1", daemons.queue)])
+    monkeypatch.setattr(schedds, "ask_each", lambda questions, timeout: [("ap1", daemons.queue)])
     return daemons
 
 

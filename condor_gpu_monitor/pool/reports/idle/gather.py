@@ -11,19 +11,16 @@ from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.common.tables.columns import Table
 from condor_gpu_monitor.leases.lease import Lease
 from condor_gpu_monitor.pool.ads.classads import Ad
-from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
 from condor_gpu_monitor.pool.billing.rates import Rates
 from condor_gpu_monitor.pool.history.coverage import Coverage
 from condor_gpu_monitor.pool.history.run import schedd_of
-from condor_gpu_monitor.pool.history.schedds import HELD_A_GPU, RUNNING, queue_ads
+from condor_gpu_monitor.pool.history.schedds import HELD_A_GPU, RUNNING, ask_queues, queue_ads
 from condor_gpu_monitor.pool.reports.idle.assessment import IdleRules
 from condor_gpu_monitor.pool.reports.idle.now import IdleNow, idle_table
 from condor_gpu_monitor.pool.reports.idle.slot import Idleness, Viewpoint
 from condor_gpu_monitor.pool.reports.leases.gather import present_lease_use
 from condor_gpu_monitor.pool.reports.leases.use import LeaseUse
 from condor_gpu_monitor.pool.reports.sources import Sources
-
-QUEUE_TIMEOUT = 30.0
 
 
 def idle_now(
@@ -70,13 +67,7 @@ def _running_jobs(sources: Sources, extra: list[str]) -> tuple[dict[str, Ad], li
         if sources.pool.names:
             raise
         return {}, [str(error)]
-    questions = {
-        ad["name"]: partial(queue_ads, ad, f"{RUNNING} && {HELD_A_GPU}", attributes) for ad in locations
-    }
-    jobs = {}
-    for name, answer in ask_each(questions, min(sources.pool.timeout, QUEUE_TIMEOUT)):
-        if isinstance(answer, Failure):
-            problems.append(f"the schedd {name} did not answer: {answer.cause}")
-        else:
-            jobs.update({text(ad.get("globaljobid")) or "": ad for ad in answer})
-    return jobs, problems
+    query = partial(queue_ads, constraint=f"{RUNNING} && {HELD_A_GPU}", attributes=attributes)
+    silent: dict[str, str] = {}
+    ads = ask_queues(locations, query, sources.pool.timeout, silent)
+    return {text(ad.get("globaljobid")) or "": ad for ad in ads}, [*problems, *silent.values()]

@@ -12,10 +12,9 @@ from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.names import owner_key
 from condor_gpu_monitor.common.tables.columns import Row
 from condor_gpu_monitor.pool.ads.classads import Ad
-from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
 from condor_gpu_monitor.pool.ads.queries import Pool, quoted
 from condor_gpu_monitor.pool.history.job_ad import ATTRIBUTES, HELD, HOLDING_A_SLOT, IDLE
-from condor_gpu_monitor.pool.history.schedds import RUNNING, queue_ads
+from condor_gpu_monitor.pool.history.schedds import RUNNING, ask_queues, queue_ads
 from condor_gpu_monitor.pool.reports.job.current import current_row
 from condor_gpu_monitor.pool.reports.job.selection import (
     SELECTION_ATTRIBUTES,
@@ -28,7 +27,6 @@ from condor_gpu_monitor.pool.reports.job.selection import (
 )
 from condor_gpu_monitor.pool.reports.job.startds import Startds
 
-QUEUE_TIMEOUT = 30.0
 SPOOLING = 16  # the HoldReasonCode of a job whose input is on its way
 _OF_ANY_JOB = [
     *SELECTION_ATTRIBUTES,
@@ -121,12 +119,8 @@ class Watch:
             self._schedds, self._unfound = self._pool.schedds()
 
         def fetch(constraint: str, clusters: object = ()) -> Iterator[Ad]:
-            questions = {ad["name"]: partial(queued_jobs, ad, constraint) for ad in self._schedds}
-            for name, answer in ask_each(questions, min(self._pool.timeout, QUEUE_TIMEOUT)):
-                if isinstance(answer, Failure):
-                    silent[name] = f"the schedd {name} did not answer: {answer.cause}"
-                else:
-                    yield from answer
+            query = partial(queued_jobs, constraint=constraint)
+            return ask_queues(self._schedds, query, self._pool.timeout, silent)
 
         if self._wanted:
             with ExitStack() as cleanup:
