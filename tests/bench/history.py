@@ -3,7 +3,8 @@
     python -m tests.bench.history [--ads N] [--cpu] [--alone]
 
 The file takes 4.6 GB under TMPDIR. `condor_history` is the one on PATH, or else the test pool's.
-The times are for two otherwise idle cores. On a busy machine, give --cpu.
+The times are for two otherwise idle cores. On a busy machine, give --cpu. A virtual machine's speed varies
+from minute to minute, so all commands run in turn twice, and the faster time of each counts.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,6 +34,7 @@ from tests.pool.reports import ads
 from tests.support import images
 
 TARGET_ADS, MOST_MIB, MOST_OF_BASELINE = 1_000_000, 500, 1 / 2
+ROUNDS = 2
 SWEEP_JOBS, SWEEP_SECONDS = 10_000, 5
 AD_BYTES = 4600  # HTCondor's 60 MB of history hold about 13,000 ads
 TIMELINE_BYTES = 330  # on average
@@ -198,21 +201,23 @@ def whole_history(bench, count, alone):
     inventory.write_text("Machine,Model,Count\n" + "".join(f"node{n},A100,4\n" for n in range(1000)))
     allocated, used = write_history(history, count)
     print(f"{count:,} ads, {history.stat().st_size / 1e9:.1f} GB")
-    results = {}
-    for kind, *options in ("usage",), ("cost", "--rates", rates), ("capacity", "--inventory", inventory):
-        results[kind] = bench.report(f"report {kind}", kind, *options, "--history-file", history)
-        held = bench.total("GPUHoursCharged" if kind == "cost" else "GPUHoursAllocated")
-        assert (held, bench.total("GPUHoursUsed")) == approx((allocated, used), rel=1e-6), kind
-    met = all(mebibytes < MOST_MIB for _, mebibytes in results.values())
-    command = not alone and condor_history(history)
+    reports = ("usage",), ("cost", "--rates", rates), ("capacity", "--inventory", inventory)
+    times, met, command = defaultdict(list), True, not alone and condor_history(history)
+    for _ in range(ROUNDS):
+        for kind, *options in reports:
+            seconds, mebibytes = bench.report(f"report {kind}", kind, *options, "--history-file", history)
+            held = bench.total("GPUHoursCharged" if kind == "cost" else "GPUHoursAllocated")
+            assert (held, bench.total("GPUHoursUsed")) == approx((allocated, used), rel=1e-6), kind
+            times[kind].append(seconds)
+            met &= mebibytes < MOST_MIB
+        if command:
+            times["baseline"].append(bench.timed("condor_history", command)[0])
+            with open(bench.output) as lines:
+                assert sum(1 for _ in lines) == count
     if command:
-        baseline = bench.timed("condor_history", command)[0]
-        with open(bench.output) as lines:
-            assert sum(1 for _ in lines) == count
-        print(
-            ", ".join(f"{kind} {result[0] / baseline:.0%}" for kind, result in results.items()), "of its time"
-        )
-        met &= all(seconds <= MOST_OF_BASELINE * baseline for seconds, _ in results.values())
+        parts = {kind: min(times[kind]) / min(times["baseline"]) for kind, *_ in reports}
+        print(", ".join(f"{kind} {part:.0%}" for kind, part in parts.items()), "of its time")
+        met &= max(parts.values()) <= MOST_OF_BASELINE
     elif not alone:
         print("condor_history was not run: it is not on PATH, and the test pool's needs root")
     history.unlink()
@@ -232,7 +237,8 @@ def one_sweep(bench):
     for kind, word, content in ("cluster", "1", as_cluster), ("DAG", "1", as_dag), ("batch", "sweep", as_dag):
         history.write_text(re.sub(r'"user\d+"', '"user1"', content))
         command = [sys.executable, "-m", "condor_gpu_monitor", "report", "job", word, "--json"]
-        seconds = bench.timed(f"a {kind} of {SWEEP_JOBS:,} jobs", [*command, "--history-file", history])[0]
+        label, command = f"a {kind} of {SWEEP_JOBS:,} jobs", [*command, "--history-file", history]
+        seconds = min(bench.timed(label, command)[0] for _ in range(ROUNDS))
         sweep = json.loads(bench.output.read_text())["Sweep"]
         found = sweep["Count"], sweep["GPUHoursAllocated"], sweep["GPUHoursUsed"]
         assert found == approx((SWEEP_JOBS, allocated, used), rel=1e-6), kind
