@@ -224,13 +224,12 @@ def own_timeline(timeline: str, figures_start: float | None) -> str:
 
 
 def load_timelines(database: Database) -> None:
-    """Creates the table `timelines`, with the `own_timeline` of each run that has `pieces`.
+    """Creates the table `timelines`, with the `own_timeline` of each of the `divided_runs`.
 
     Few runs are divided, and checking every run's timeline would take a tenth of a report's time.
     """
     rows = database.stream(
-        """WITH divided AS (
-            FROM runs WHERE timeline NOTNULL AND run IN (SELECT (holding >> 32)::BIGINT FROM pieces))
+        """WITH divided AS (FROM runs WHERE timeline NOTNULL AND run IN (FROM divided_runs))
         SELECT run, timeline, figures_start FROM with_timelines('divided')"""
     )
     lines = (json.encode({"run": run, "timeline": own_timeline(*rest)}) for run, *rest in rows)

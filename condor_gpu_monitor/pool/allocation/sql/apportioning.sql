@@ -3,7 +3,8 @@
 CREATE TABLE run_pieces AS
 SELECT pieces.*, started, ended, run_seconds, run_suspended, run_measured, run_average, busiest_average,
     average, timelines.timeline, pieces.since = holdings.since AS is_opening
-FROM pieces JOIN holdings USING (holding) LEFT JOIN timelines USING (run);
+FROM pieces JOIN (FROM holdings WHERE run IN (FROM divided_runs)) holdings USING (holding)
+LEFT JOIN timelines USING (run);
 
 -- What the run's timeline shows, within the piece and in all. `spare` is the idle time of its working steps.
 CREATE VIEW timeline_sums AS

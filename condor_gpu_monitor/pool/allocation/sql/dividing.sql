@@ -42,6 +42,7 @@ ANTI JOIN changing_holdings USING (holding)
 WHERE started > 0 AND (started < since OR least(until, span_until) < ended);
 
 CREATE TABLE pieces AS SELECT row_number() OVER () AS piece, * FROM cut_at_spans('to_divide');
+CREATE VIEW divided_runs AS SELECT (holding >> 32)::BIGINT AS run FROM pieces;
 
 -- The pieces with their seconds on one GPU, as apportioning.sql works them out.
 CREATE TABLE apportioned (
