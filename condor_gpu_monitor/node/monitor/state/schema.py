@@ -96,7 +96,8 @@ def _named_tuple(kind: Any, **forms: Form) -> Form:
     """The form of a named tuple, with all its fields by name. A new field needs a default."""
     plain = " ".join(name for name in kind._fields if name not in forms)
     form = _record(lambda fields: kind(**fields), plain, **forms)
-    return form._replace(dump=lru_cache(maxsize=512)(form.dump))
+    # Those of ended runs stay in the cache too, so it is no larger than a big node needs.
+    return form._replace(dump=lru_cache(maxsize=128)(form.dump))
 
 
 def _object(make: Callable[[dict[str, Any]], Any], plain: str, **forms: Form) -> Form:
