@@ -7,26 +7,21 @@ import io
 import json
 import sys
 import textwrap
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from decimal import Decimal
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
+from condor_gpu_monitor.common.batching import batched
 from condor_gpu_monitor.common.inputs.times import show_time
 from condor_gpu_monitor.common.tables.columns import Column, Table
 from condor_gpu_monitor.common.tables.text import format_table, printable
 
 # These follow their row on lines of their own, since they are too long for a column.
 _BELOW_ROW = {"Detail": "", "Command": "$ "}
-
-
-def _batches(rows: Iterable[Any]) -> Iterator[list[Any]]:
-    """Group rows into batches, since a write for each row is slow where stdout is not buffered."""
-    remaining = iter(rows)
-    while batch := list(islice(remaining, 500)):
-        yield batch
+_BATCH_ROWS = 500  # A write for each row is slow where stdout is not buffered.
 
 
 def json_encoder(indent: int | None) -> json.JSONEncoder:
@@ -37,7 +32,7 @@ def json_encoder(indent: int | None) -> json.JSONEncoder:
 def write_json(records: Iterable[object], indent: int | None = None) -> int:
     """Write the records as one JSON list. With no `indent`, each record has one line."""
     encode, count = json_encoder(indent).encode, 0
-    for batch in _batches(records):
+    for batch in batched(records, _BATCH_ROWS):
         text = ",\n".join(map(encode, batch))
         sys.stdout.write(",\n" if count else "[\n")
         sys.stdout.write(textwrap.indent(text, " " * indent) if indent else text)
@@ -59,7 +54,7 @@ class Digits(str):
 def write_csv(header: Sequence[str], rows: Iterable[Iterable[object]], line_end: str = "\n") -> int:
     """Write rows as CSV, in which no cell can steer a terminal or a spreadsheet. None is an empty cell."""
     count = 0
-    for batch in _batches(chain([header], rows)):
+    for batch in batched(chain([header], rows), _BATCH_ROWS):
         text = io.StringIO()
         cells = ([_csv_text(cell) if type(cell) is str else cell for cell in row] for row in batch)
         csv.writer(text, lineterminator=line_end).writerows(cells)

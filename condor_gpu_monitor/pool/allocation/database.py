@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from importlib.resources import files
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import json
 
+from condor_gpu_monitor.common.batching import batched
 from condor_gpu_monitor.common.errors import UserError
 
 if TYPE_CHECKING:
@@ -118,10 +118,10 @@ class Database:
 
     def json_scan(self, name: str, lines: Iterable[bytes], columns: Mapping[str, str]) -> str:
         """Writes lines of JSON to the temporary file `name`, and returns the table function that reads it."""
-        path, remaining = os.path.join(self.folder, f"{name}.json"), iter(lines)
+        path = os.path.join(self.folder, f"{name}.json")
         try:
             with open(path, "wb") as file:
-                while batch := list(islice(remaining, 100)):
+                for batch in batched(lines, 100):
                     file.write(b"\n".join([*batch, b""]))
         except OSError as error:
             raise no_room(error.strerror) from None

@@ -1,8 +1,8 @@
 """The rows of the usual job, straight from its ad.
 
 That job ran once, to its end, on whole GPUs that this monitor measured. No rule in `history/` changes its
-figures, so they are copied here, which makes a report on files a fifth faster. test_usual_jobs.py holds
-these rows equal to those that the rules give.
+figures, so they are copied here, which makes a report on files faster. test_usual_jobs.py holds these rows
+equal to those that the rules give.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ import time
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import groupby
 from typing import NamedTuple
 
 from msgspec import json
@@ -16,6 +16,7 @@ from msgspec import json
 from condor_gpu_monitor import __version__
 from condor_gpu_monitor.common.attributes.declared import TIMELINE
 from condor_gpu_monitor.common.attributes.reading import read
+from condor_gpu_monitor.common.batching import batched
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.pool.ads.classads import Ad
 from condor_gpu_monitor.pool.allocation.database import Database
@@ -151,7 +152,7 @@ class JobWriter:
             lists.append(self.attributes)
         values = ({**source_values(ad), **self._other_values(ad)} for ad in ads)
         entries = filter(None, (_entry(ad, len(lists) - 1) for ad in values))
-        while page := list(islice(entries, PAGE_ADS)):
+        for page in batched(entries, PAGE_ADS):
             # It would pass for the schedd's own ad of the job.
             kept = [entry for entry in page if entry.record is not SkipReason.STARTD]
             self.refused[SkipReason.STARTD] += len(page) - len(kept)
@@ -252,9 +253,8 @@ class JobWriter:
             in_ads = {it.head.job: it.ad.get(TIMELINE.key) for it in own if it.ad and it.head.is_whole}
             for run in own_runs:
                 if run.timeline and run.timeline == in_ads.get(run.global_job_id):
-                    run.timeline = (
-                        ""  # It would be two thirds of the run's size; see `create_with_timelines`.
-                    )
+                    # It would be two thirds of the run's size; see `create_with_timelines`.
+                    run.timeline = ""
             rows = json_scan(self._database, "runs", map(json.encode, run_rows(own_runs)))
             dates = [_submitted(name) for head in heads for name in head[:2] if name]
             self.archive.add_part(

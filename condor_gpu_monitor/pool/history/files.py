@@ -17,6 +17,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+from condor_gpu_monitor.common.batching import batched
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.inputs.encoding import decoded
 from condor_gpu_monitor.pool.ads.classads import Ad
@@ -153,8 +154,7 @@ def _chunk_ads(
         raise UserError(f"{name} is a folder: name its files, as in {name.rstrip('/')}/history*")
     file = FileParser(name, parser)
     intervals: dict[tuple[str, int], RecordedInterval] = {}
-    parsed = file.job_ads(_text_blocks(chunk, progress, file))
-    while ads := list(islice(parsed, BATCH_ADS)):
+    for ads in batched(file.job_ads(_text_blocks(chunk, progress, file)), BATCH_ADS):
         for job, _ in ads:
             source, time = job.source_and_time()
             if time and job.starter_status is None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 
 from condor_gpu_monitor.common.attributes.reading import read
+from condor_gpu_monitor.common.batching import batched
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.pool.ads.classads import Ad, Constraint
 from condor_gpu_monitor.pool.ads.parallel import Failure, ask_each
@@ -118,8 +118,7 @@ class JobHistory:
         shortcut: Callable[[JobAd, Period], object] | None,
     ) -> Iterator[Keyed]:
         constraint, by_name = self.constraint, bool(self.has_all_schedds and self.pool.names)
-        ads = iter(ads)
-        while batch := list(islice(ads, BATCH_ADS)):
+        for batch in batched(ads, BATCH_ADS):
             records, usual = [], []
             for job, ad in batch:
                 if constraint:

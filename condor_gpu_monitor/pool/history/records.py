@@ -94,14 +94,14 @@ class Record(Struct, frozen=True, gc=False):
         return structs.replace(self, run=self.run._replace(**changes))
 
 
-def job_id_of(job: JobAd) -> str:
+def _job_id_of(job: JobAd) -> str:
     """The job's id, such as 7.0, with ? for an unknown cluster."""
     return f"{'?' if job.cluster is None else int(job.cluster)}.{int(job.proc)}"
 
 
 def global_id_of(job: JobAd) -> str:
     """The job's GlobalJobId, or for an ad that lacks it, one of the same form with no schedd."""
-    return job.global_job_id or f"#{job_id_of(job)}#{int(job.submitted) or ''}"
+    return job.global_job_id or f"#{_job_id_of(job)}#{int(job.submitted) or ''}"
 
 
 def _speaks_of_gpus(job: JobAd) -> bool:
@@ -150,7 +150,7 @@ def read_record(job: JobAd, selected: bool = True, extra: tuple[Any, ...] = ()) 
     is_dated = submitted >= EARLIEST_DATE
     run = JobRun(
         global_job_id,
-        job_id_of(job),
+        _job_id_of(job),
         schedd_of(global_job_id),
         job.owner,
         job.user,

@@ -7,10 +7,11 @@ import re
 import sqlite3
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, closing
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from condor_gpu_monitor.common.attributes.reading import text, within
+from condor_gpu_monitor.common.batching import batched
 from condor_gpu_monitor.common.errors import UserError
 from condor_gpu_monitor.common.host.users import person
 from condor_gpu_monitor.common.names import owner_key, same_machine
@@ -147,8 +148,7 @@ class Selection:
 
     def _load(self, constraint: str, choose: Callable[[JobKey, Ad], bool | None], *clusters: int) -> None:
         """Stores the fetched ads. `choose` gives None for one to drop, and False if it can't yet tell."""
-        rows = self._rows(self._fetch(constraint, clusters), choose)
-        while batch := list(islice(rows, BATCH_JOBS)):
+        for batch in batched(self._rows(self._fetch(constraint, clusters), choose), BATCH_JOBS):
             self.database.executemany(f"INSERT INTO ads VALUES ({', '.join('?' * len(batch[0]))})", batch)
 
     def _rows(

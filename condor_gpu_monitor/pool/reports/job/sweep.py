@@ -6,10 +6,10 @@ import pickle
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from typing import Any
 
 from condor_gpu_monitor.common.attributes.reading import text, within
+from condor_gpu_monitor.common.batching import batched
 from condor_gpu_monitor.common.reasons import Reason
 from condor_gpu_monitor.common.tables.columns import Row, to_hours
 from condor_gpu_monitor.pool.ads.live import LiveSlot
@@ -52,8 +52,7 @@ class Sweep:
             UNION SELECT schedd, dag FROM ads WHERE dag AND cluster IS NOT ?"""
         dags = set(jobs.database.execute(managers, (wanted.cluster,)))
         first, skipped = None, Counter[SkipReason]()
-        remaining = iter(jobs)
-        while stored := list(islice(remaining, BATCH_JOBS)):
+        for stored in batched(jobs, BATCH_JOBS):
             batch, counted = [Job(key, ads, slots.get(key.global_id)) for key, ads in stored], []
             first = first or batch[0]
             for job in batch:
